@@ -1,0 +1,28 @@
+"""RIPO's maths recipe (arXiv 2607.10169) on Qwen3-1.7B-Base. For 4B or 8B, set model.path."""
+
+from typing import Any
+
+import ml_collections
+
+from ripo_jax.config import base
+
+OBJECTIVES: dict[str, dict[str, Any]] = {
+    "grpo": {"dual_clip": 3.0, "agg": "token_mean"},  # the released script's dual clip; the paper's may be 10
+}
+
+
+def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
+    config = base(objective, **OBJECTIVES.get(objective, {}))
+    config.steps = 300
+    config.model.path = "Qwen/Qwen3-1.7B-Base"
+    config.task.train = "dapo_math_17k"
+    config.task.answer_format = "answer_line"  # what DAPO's prompts ask for, when they come from a local copy
+    config.task.workers = 8
+    config.rollout.prompts = 128
+    config.rollout.group_size = 8
+    config.rollout.max_prompt_tokens = 1024
+    config.rollout.max_new_tokens = 15360  # the released script's; the paper says 16,384
+    config.rollout.temperature = 1.0
+    config.train.minibatch_prompts = 16
+    config.train.learning_rate = 1e-6
+    return config

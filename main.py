@@ -1,0 +1,6 @@
+"""Runs the `ripo` command from a checkout."""
+
+from ripo_jax.cli import main
+
+if __name__ == "__main__":
+    main()

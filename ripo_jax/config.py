@@ -1,0 +1,151 @@
+"""The base config: every key, with its default and meaning. Files in `configs/` list their differences from it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import ml_collections
+
+from ripo_jax import fields, objectives
+from ripo_jax.errors import UserError
+from ripo_jax.fields import Count, NonNegative, Positive, PositiveShare, Share, Whole
+from ripo_jax.objectives import registry
+from ripo_jax.tasks.problem import AnswerFormat
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    path: str = ""  # a Hub id or a folder
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # compute type; auto is float32 on a CPU, else bfloat16
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    train: str = ""  # a .jsonl, .json or .parquet file, hf:ID[:split], or a known name
+    reward: str = "math"  # or file.py:function
+    answer_format: AnswerFormat = "boxed"  # for sources that do not carry their own
+    instruction: str = ""  # appended to each prompt of such a source
+    system_prompt: str = "default"  # default: whatever the chat template does; empty: no system turn
+    require_think: bool = False  # the answer counts only after </think>
+    require_finished: bool = False  # an answer cut off by the length limit scores 0
+    workers: Count = 2  # grading processes
+    timeout_s: Positive = 10.0  # for grading one answer
+    memory_gb: Positive = 4.0  # for one grading process, on Linux
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    prompts: Count = 128  # per step
+    group_size: Count = 8  # answers per prompt
+    max_prompt_tokens: Count = 1024  # longer prompts are dropped and counted
+    max_new_tokens: Count = 1024
+    temperature: Positive = 1.0
+    top_p: PositiveShare = 1.0
+    top_k: Whole = 0  # 0: off
+    slots: Count | None = None  # answers decoded at once; none: 64 on a CPU, 256 per replica on accelerators
+    tensor: Count | None = None  # devices per sampler replica; none: the fewest that hold the weights with ease
+    cache_tokens: Count | None = None  # the cache's size per replica; none: from the device's memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Train:
+    minibatch_prompts: Count = 16  # groups per update; it must divide rollout.prompts
+    microbatch_tokens: Count | None = None  # per device, for memory only; none: 512 on a CPU, else 8192
+    learning_rate: NonNegative = 1e-6
+    warmup_steps: Whole = 0
+    weight_decay: NonNegative = 0.01
+    grad_clip: Positive | None = 1.0  # on the global norm
+    mask_truncated: bool = False  # leave out answers cut off by the length limit
+    recompute_old: Literal["auto"] | bool = "auto"  # old log-probs from the trainer; auto: unless in float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    every: Whole = 50  # steps; 0: only by the timer and at the end
+    minutes: NonNegative = 30.0  # also save when this long has passed; 0: no timer
+    keep: Count = 2
+    keep_every: Whole = 0  # steps that are multiples of this outlive `keep`
+
+
+@dataclasses.dataclass(frozen=True)
+class Log:
+    rollout_share: Share = 0.05  # of each step's groups, whose answers go to rollouts/
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh:
+    data: Count = 1
+    fsdp: Count | None = None  # none: every device that is left
+    tensor: Count = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A checked config."""
+
+    seed: Whole = 0
+    steps: Count = 100
+    model: Model = Model()
+    task: Task = Task()
+    objective: dict[str, Any] = dataclasses.field(default_factory=lambda: {"name": "ripo"})  # and its parameters
+    rollout: Rollout = Rollout()
+    train: Train = Train()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    mesh: Mesh = Mesh()
+
+    def flat(self) -> dict[str, Any]:
+        """Every value under its dotted key."""
+        return flatten(dataclasses.asdict(self))
+
+
+# Keys, or whole sections, that say how a run is carried out and not which experiment it is. A resume may change them.
+_OPERATIONAL = {
+    *("steps", "checkpoint", "log", "mesh", "train.microbatch_tokens"),
+    *("rollout.slots", "rollout.tensor", "rollout.cache_tokens", "task.workers", "task.timeout_s", "task.memory_gb"),
+}
+
+
+def base(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
+    """The defaults, for a config file to change, with this objective and these parameters of it."""
+    values = dataclasses.asdict(Config(objective=_resolved({"name": objective, **params})))
+    return ml_collections.ConfigDict(values, type_safe=False)  # `check` has the types
+
+
+def check(config: ml_collections.ConfigDict | Mapping[str, Any]) -> Config:
+    """Converts and checks every value, or raises a `UserError` that names the key."""
+    values = config.to_dict() if isinstance(config, ml_collections.ConfigDict) else dict(config)
+    for name, default in vars(Config()).items():
+        if name in values and not isinstance(default, int):
+            if not isinstance(values[name], Mapping):
+                raise UserError(f"{name} is a section of the config. Set one of its keys, as in {name}.KEY=VALUE.")
+            section = values[name]
+            values[name] = (
+                _resolved(section) if name == "objective" else fields.build(type(default), section, f"{name}.")
+            )
+    checked = fields.build(Config, values)
+    for key in ("model.path", "task.train"):
+        if not checked.flat()[key]:
+            raise UserError(f"{key} is not set.")
+    if checked.rollout.prompts % checked.train.minibatch_prompts:
+        raise UserError(
+            f"train.minibatch_prompts is {checked.train.minibatch_prompts}, "
+            f"but must divide rollout.prompts, which is {checked.rollout.prompts}."
+        )
+    return checked
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def experiment(config: Config) -> dict[str, Any]:
+    """The dotted keys that decide what a run computes."""
+    return {key: value for key, value in config.flat().items() if not {key, key.split(".")[0]} & _OPERATIONAL}
+
+
+def _resolved(objective: Mapping[str, Any]) -> dict[str, Any]:
+    return {"name": objective["name"], **registry.parameters(objectives.make(**objective))}

@@ -1,0 +1,54 @@
+"""Reads a config file, and applies the overrides of a command line."""
+
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+
+import ml_collections
+
+from ripo_jax import config
+from ripo_jax.errors import UserError, unknown
+
+# In an installed package the recipes are inside it; in a checkout they are beside it.
+_BUNDLED = (Path(__file__).parent / "configs", Path(__file__).parent.parent / "configs")
+
+
+def load(spec: str, overrides: Mapping[str, str]) -> config.Config:
+    """`spec` is a file or a bundled config's name, then perhaps a colon and the objective. Keys are dotted."""
+    name, _, objective = spec.partition(":")
+    overrides = dict(overrides)
+    objective = overrides.pop("objective.name", objective)  # so that it brings the recipe's settings for it too
+    values = recipe(name, objective).to_dict()
+    for key, text in overrides.items():
+        section, _, field = key.rpartition(".")
+        target = values.get(section) if section else values
+        if not isinstance(target, dict):
+            raise unknown("section", section, (name for name, value in values.items() if isinstance(value, dict)))
+        target[field] = text
+    return config.check(values)
+
+
+def _find(name: str) -> Path:
+    if Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    bundled = {path.stem: path for path in sorted(next(filter(Path.is_dir, _BUNDLED)).glob("[!_]*.py"))}
+    if name not in bundled:
+        raise UserError(f"--config={name} is neither a file nor a bundled config ({', '.join(bundled)}).")
+    return bundled[name]
+
+
+def recipe(name: str, objective: str = "") -> ml_collections.ConfigDict:
+    """What a config file, or the bundled config of this name, returns. Another config can start from it."""
+    path = _find(name)
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        values = get_config and (get_config(objective) if objective else get_config())
+    except UserError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+    if not isinstance(values, ml_collections.ConfigDict):
+        raise UserError(f"{path} must define get_config(objective), which returns a ConfigDict.")
+    return values

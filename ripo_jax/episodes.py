@@ -1,0 +1,23 @@
+"""The records that rollout, grading and training pass along. Token ids are the record; text is never encoded again."""
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    tokens: np.ndarray  # [n] int32, with the stop token if there was one
+    logp: np.ndarray  # [n] float32, under the policy that drew them
+    entropy: np.ndarray  # [n] float32, of the distributions they were drawn from
+    sampled: np.ndarray  # [n] bool; false where the environment wrote the token, which then carries no loss
+    finished: bool  # ended by a stop token and not by the length limit
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """One prompt and its graded answers."""
+
+    prompt: np.ndarray  # [p] int32
+    answers: list[Answer]
+    rewards: np.ndarray  # [G] float32

@@ -1,0 +1,83 @@
+"""Files from a local folder or the Hugging Face Hub."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from ripo_jax.errors import UserError
+
+
+class ModelFiles:
+    """The files of one model. Those of a Hub model are fetched one by one, all from one revision."""
+
+    def __init__(self, path: str, revision: str | None = None) -> None:
+        self.path = path
+        self.revision = revision
+        self._folder = Path(path).expanduser()
+        self._local = self._folder.is_dir()
+        if not self._local:
+            with _explained(f"model.path={path} is not a folder, and the Hugging Face Hub did not supply it"):
+                config = huggingface_hub.hf_hub_download(path, "config.json", revision=revision)
+            self.revision = Path(config).parent.name
+
+    def find(self, name: str) -> Path | None:
+        """The local path of a file, or None if the model has no such file."""
+        if self._local:
+            return self._folder / name if (self._folder / name).is_file() else None
+        with _explained(f"Could not fetch {name} of {self.path}"):
+            try:
+                return Path(huggingface_hub.hf_hub_download(self.path, name, revision=self.revision))
+            except errors.EntryNotFoundError as error:
+                # Mirrors answer with a bare 404, and with no connection the cache is all there is.
+                if _status(error) not in (404, None):
+                    raise
+                return None
+
+    def require(self, name: str) -> Path:
+        if found := self.find(name):
+            return found
+        raise UserError(f"The model {self.path} has no {name}. model.path must name a model in Hugging Face format.")
+
+    def json(self, name: str, required: bool = False) -> dict[str, Any]:
+        """A JSON file's contents; empty if it is absent and not required."""
+        path = self.require(name) if required else self.find(name)
+        try:
+            return json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {error}.") from error
+
+
+def dataset_listing(repo: str) -> list[str]:
+    with _explained(f"Could not list the data set {repo} on the Hugging Face Hub"):
+        return huggingface_hub.list_repo_files(repo, repo_type="dataset")
+
+
+def dataset_file(repo: str, name: str) -> Path:
+    with _explained(f"Could not fetch {name} of the data set {repo} from the Hugging Face Hub"):
+        return Path(huggingface_hub.hf_hub_download(repo, name, repo_type="dataset"))
+
+
+def _status(error: BaseException | None) -> int | None:
+    if error is None:
+        return None
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else _status(error.__cause__)
+
+
+@contextlib.contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise UserError(f"{failure}: it is not an id of the form OWNER/NAME.") from error
+    except (OSError, errors.HTTPError) as error:
+        status = _status(error)
+        cause = f"HTTP {status}" if status else str(error).partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"{failure} ({cause}).\nCheck the spelling and the connection, log in with `hf auth login` "
+            "if it is gated or private, or give the path of a local copy."
+        ) from error

@@ -1,0 +1,1 @@
+"""The policy: one transformer, its attention, its head and its weights."""

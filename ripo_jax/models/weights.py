@@ -1,0 +1,149 @@
+"""The table of a model's weights, and loading them from safetensors straight into their shards."""
+
+import contextlib
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from ripo_jax import sharding
+from ripo_jax.errors import UserError
+from ripo_jax.hub import ModelFiles
+from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.transformer import Transformer
+
+
+class Dim(NamedTuple):
+    """One axis of a weight: `count` units of `width`. A mesh may cut it between units only, so heads stay whole."""
+
+    axis: str | None
+    count: int  # type: ignore[assignment]
+    width: int = 1
+
+
+class Weight(NamedTuple):
+    sources: tuple[str, ...]  # its tensors in a Hugging Face checkpoint: one, or one per layer
+    dims: tuple[Dim, ...]
+    stacked: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(dim.count * dim.width for dim in self.dims)
+
+    def sharding(self, mesh: Mesh) -> NamedSharding:
+        return sharding.named(mesh, tuple(dim.axis for dim in self.dims), [dim.count for dim in self.dims])
+
+
+def table(arch: Architecture) -> dict[str, Weight]:
+    """Every weight of the model, under the name that the transformer and our checkpoints use."""
+    embed, mlp, vocab = Dim("embed", arch.embed), Dim("mlp", arch.mlp), Dim("vocab", arch.vocab)
+    heads, kv_heads = Dim("heads", arch.heads, arch.head_dim), Dim("heads", arch.kv_heads, arch.head_dim)
+    scale, head_scale = Dim(None, arch.embed), Dim(None, arch.head_dim)
+
+    def single(source: str, *dims: Dim) -> Weight:
+        return Weight((source,), dims, stacked=False)
+
+    def layered(source: str, *dims: Dim) -> Weight:
+        sources = tuple(f"model.layers.{i}.{source}" for i in range(arch.layers))
+        return Weight(sources, (Dim(None, arch.layers), *dims), stacked=True)
+
+    weights = {
+        "embedding": single("model.embed_tokens.weight", vocab, embed),
+        "attention_norm": layered("input_layernorm.weight", scale),
+        "q": layered("self_attn.q_proj.weight", heads, embed),
+        "k": layered("self_attn.k_proj.weight", kv_heads, embed),
+        "v": layered("self_attn.v_proj.weight", kv_heads, embed),
+        "out": layered("self_attn.o_proj.weight", embed, heads),
+        "mlp_norm": layered("post_attention_layernorm.weight", scale),
+        "gate": layered("mlp.gate_proj.weight", mlp, embed),
+        "up": layered("mlp.up_proj.weight", mlp, embed),
+        "down": layered("mlp.down_proj.weight", embed, mlp),
+        "final_norm": single("model.norm.weight", scale),
+    }
+    if arch.qkv_bias:
+        for name, dim in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
+            weights[f"{name}_bias"] = layered(f"self_attn.{name}_proj.bias", dim)
+    if arch.out_bias:
+        weights["out_bias"] = layered("self_attn.o_proj.bias", scale)
+    if arch.qk_norm:
+        for name in "qk":
+            weights[f"{name}_norm"] = layered(f"self_attn.{name}_norm.weight", head_scale)
+    if not arch.tied:
+        weights["head"] = single("lm_head.weight", vocab, embed)
+    return weights
+
+
+def count(arch: Architecture) -> int:
+    """The number of parameters."""
+    return sum(math.prod(weight.shape) for weight in table(arch).values())
+
+
+def shardings(arch: Architecture, mesh: Mesh) -> Transformer:
+    """A model with each weight's sharding in the weight's place."""
+    return Transformer(arch, {name: weight.sharding(mesh) for name, weight in table(arch).items()})
+
+
+def abstract(arch: Architecture, mesh: Mesh) -> Transformer:
+    """A model with each float32 weight's shape and sharding in the weight's place."""
+    items = table(arch).items()
+    return Transformer(
+        arch, {n: jax.ShapeDtypeStruct(w.shape, jnp.float32, sharding=w.sharding(mesh)) for n, w in items}
+    )
+
+
+def load(files: ModelFiles, arch: Architecture, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Transformer:
+    """Reads each device's part of each weight, and no more."""
+    with contextlib.ExitStack() as stack:
+        tensors = _open(files, stack)
+        _check(tensors, arch, files.path)
+
+        def read(weight: Weight, index: Any) -> np.ndarray:
+            if not weight.stacked:
+                return tensors[weight.sources[0]][index].astype(dtype)
+            return np.stack([tensors[source][index[1:]] for source in weight.sources]).astype(dtype)
+
+        arrays = {
+            name: jax.make_array_from_callback(weight.shape, weight.sharding(mesh), functools.partial(read, weight))
+            for name, weight in table(arch).items()
+        }
+    return Transformer(arch, arrays)
+
+
+def _open(files: ModelFiles, stack: contextlib.ExitStack) -> dict[str, Any]:
+    """A lazy view of every tensor, by name."""
+    shards = set(files.json("model.safetensors.index.json").get("weight_map", {}).values()) or {"model.safetensors"}
+    tensors = {}
+    for path in map(files.require, sorted(shards)):
+        try:
+            reader = stack.enter_context(safetensors.safe_open(path, "numpy"))
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged or incomplete ({error}). Fetch it again.") from error
+        tensors |= {name: reader.get_slice(name) for name in reader.keys()}  # noqa: SIM118
+    return tensors
+
+
+def _check(tensors: dict[str, Any], arch: Architecture, model: str) -> None:
+    wanted = {source: w.shape[w.stacked :] for w in table(arch).values() for source in w.sources}
+    # Older exports keep RoPE's frequencies, and some keep a tied head's second copy.
+    redundant = {name for name in tensors if name.endswith("rotary_emb.inv_freq")}
+    head, embedding = tensors.get("lm_head.weight"), tensors.get("model.embed_tokens.weight")
+    if arch.tied and head and embedding and np.array_equal(head[:], embedding[:]):
+        redundant.add("lm_head.weight")
+    faults = [f"{name} is missing" for name in wanted if name not in tensors]
+    for name, tensor in tensors.items():
+        shape = tuple(tensor.get_shape())
+        if name not in wanted:
+            faults += [] if name in redundant else [f"{name} is unexpected"]
+        elif shape != wanted[name]:
+            faults.append(f"{name} has shape {shape}, not {wanted[name]}")
+        elif tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+            faults.append(f"{name} is quantised as {tensor.get_dtype()}")
+    if faults:
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UserError(f"The weights of {model} do not fit its config.json: {'; '.join(faults[:3])}{more}.")

@@ -1,0 +1,12 @@
+"""Policy objectives as pure functions. They know no model, mesh or micro-batch.
+
+    batch = objectives.Batch(old_logp=old, mask=mask, rewards=rewards)
+    loss, metrics = objectives.make("ripo", delta_low=0.02)(logp, batch)
+
+Axes: Q groups (prompts), G answers in a group, T tokens.
+"""
+
+from ripo_jax.objectives.base import Batch, Objective
+from ripo_jax.objectives.registry import NAMES, defaults, make
+
+__all__ = ["NAMES", "Batch", "Objective", "defaults", "make"]

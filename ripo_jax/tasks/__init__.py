@@ -1,0 +1,1 @@
+"""Problems and their rewards. Nothing here imports JAX, so grading workers start quickly."""

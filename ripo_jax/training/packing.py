@@ -1,0 +1,114 @@
+"""Packs answers into micro-batches of a few fixed shapes. It never touches a device.
+
+A row holds runs of one prompt followed by some of its answers. An answer's last token predicts nothing and is left
+out; its first is predicted from the prompt's last position, which its group shares.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ripo_jax.episodes import Group
+
+_GRAIN = 16  # row lengths are multiples of this
+
+
+class MicroBatch(NamedTuple):
+    """All [rows, T], a row to a device. The last three list a row's scored tokens, from the left."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    visible_until: np.ndarray  # see `attention.packed`
+    source: np.ndarray  # the index in the row whose hidden state predicts the target
+    targets: np.ndarray
+    destination: np.ndarray  # its flat index in the mini-batch's [Q, G, T], or −1 for padding
+
+
+@dataclasses.dataclass
+class _Row:
+    members: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # group -> its answers here
+    inputs: int = 0
+    targets: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Packer:
+    rows: int  # per micro-batch
+    row_tokens: int  # the usual row length; longer ones are used only when a single answer needs it
+    max_prompt_tokens: int
+    max_new_tokens: int
+
+    @property
+    def lengths(self) -> list[int]:
+        """Every row length that `pack` can give."""
+        lengths = {_round_up(self.row_tokens * quarters / 4) for quarters in (1, 2, 3, 4)}
+        longest = _round_up(self.max_prompt_tokens + self.max_new_tokens)
+        while max(lengths) < longest:
+            lengths.add(min(2 * max(lengths), longest))
+        return sorted(lengths)
+
+    def pack(self, groups: Sequence[Group], wanted: np.ndarray) -> list[MicroBatch]:
+        """The answers that `wanted` [Q, G] marks. The last micro-batch is as short as it can be while spread evenly."""
+        answers = [(int(q), int(g)) for q, g in np.argwhere(wanted)]
+        if not answers:
+            return []
+        longest = max(len(groups[q].prompt) + len(groups[q].answers[g].tokens) for q, g in answers)
+        length = next(n for n in self.lengths if n >= max(longest, self.row_tokens))
+        rows = _fill(groups, answers, length)
+        batches = [(rows[i : i + self.rows], length) for i in range(0, len(rows), self.rows)]
+
+        rest = [(q, g) for row in batches[-1][0] for q, members in row.members.items() for g in members]
+        for shorter in (n for n in self.lengths if n < length):
+            rows = _fill(groups, rest, shorter)
+            if len(rows) <= self.rows and all(max(row.inputs, row.targets) <= shorter for row in rows):
+                batches[-1] = (rows, shorter)
+                break
+        return [self._arrays(groups, rows, length) for rows, length in batches]
+
+    def _arrays(self, groups: Sequence[Group], rows: list[_Row], length: int) -> MicroBatch:
+        out = MicroBatch(*(np.zeros((self.rows, length), np.int32) for _ in MicroBatch._fields))
+        out.visible_until[:] = np.arange(length) + 1  # padding sees only itself
+        out.destination[:] = -1
+        for r, row in enumerate(rows):
+            end = scored = 0
+            for q, members in row.members.items():
+                group = groups[q]
+                prompt = slice(end, end := end + len(group.prompt))
+                out.tokens[r, prompt], out.positions[r, prompt] = group.prompt, np.arange(len(group.prompt))
+                for g in members:
+                    answer = group.answers[g]
+                    run = np.arange(end, end := end + len(answer.tokens) - 1)
+                    out.tokens[r, run], out.visible_until[r, run] = answer.tokens[:-1], end
+                    out.positions[r, run] = len(group.prompt) + np.arange(len(run))
+
+                    (sampled,) = np.nonzero(answer.sampled)
+                    span = slice(scored, scored := scored + len(sampled))
+                    out.source[r, span] = np.append(prompt.stop - 1, run)[sampled]
+                    out.targets[r, span] = answer.tokens[sampled]
+                    out.destination[r, span] = (q * len(group.answers) + g) * self.max_new_tokens + sampled
+                out.visible_until[r, prompt] = end
+        return out
+
+
+def _fill(groups: Sequence[Group], answers: list[tuple[int, int]], length: int) -> list[_Row]:
+    """First fit, group by group and longest first. A row that already has the answer's prompt is tried first."""
+    size = {(q, g): len(groups[q].answers[g].tokens) for q, g in answers}
+    longest = {q: size[q, g] for q, g in sorted(answers, key=size.__getitem__)}
+    rows: list[_Row] = []
+    for q, g in sorted(answers, key=lambda a: (-longest[a[0]], a[0], -size[a])):
+        n, prompt = size[q, g], len(groups[q].prompt)
+        for row in [*sorted(rows, key=lambda row: q not in row.members), _Row()]:
+            inputs = row.inputs + n - 1 + (0 if q in row.members else prompt)
+            if max(inputs, row.targets + n) <= length:
+                break
+        if not row.members:
+            rows.append(row)
+        row.members.setdefault(q, []).append(g)
+        row.inputs, row.targets = inputs, row.targets + n
+    return rows
+
+
+def _round_up(tokens: float) -> int:
+    return _GRAIN * int(-(-tokens // _GRAIN))
