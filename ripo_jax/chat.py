@@ -68,7 +68,7 @@ class ChatTemplate:
         closing = self._render(turns[:2], False).partition("@1@")[2]
         opening = text.partition("@1@")[2].partition("@2@")[0].removeprefix(closing)
         head = text.partition("@0@")[0]
-        if not opening or not head.endswith(opening):
+        if "@2@" not in text or not head.endswith(opening):
             raise UserError("This chat template's system turn cannot be removed. Set task.system_prompt=default.")
         preamble = head.removesuffix(opening)
         return preamble, self._bos if preamble.startswith(self._bos) and not opening.startswith(self._bos) else ""

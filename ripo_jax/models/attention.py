@@ -28,7 +28,7 @@ def packed(visible_until: jax.Array, block: int = 512) -> Attend:
     blocks = -(-length // block)
     block = -(-length // blocks)
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None, _: jax.Array | int) -> tuple[jax.Array, None]:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None, _: jax.Array) -> tuple[jax.Array, None]:
         def one_block(queries: jax.Array, start: jax.Array | int) -> jax.Array:
             i = start + jnp.arange(block)[:, None]
             visible = (jnp.arange(length) <= i) & (i < visible_until[:, None, :])
@@ -54,9 +54,7 @@ def paged(tables: jax.Array, positions: jax.Array, live: jax.Array) -> Attend:
     """
     positions = jnp.where(live, positions, 0)
 
-    def attend(
-        q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, layer: jax.Array | int
-    ) -> tuple[jax.Array, Cache]:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, layer: jax.Array) -> tuple[jax.Array, Cache]:
         page_size = cache.keys.shape[2]
         span = PAGES_PER_BLOCK * page_size
         page = jnp.where(live, jnp.take_along_axis(tables, positions // page_size, axis=1), 0)

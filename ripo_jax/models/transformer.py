@@ -17,7 +17,7 @@ from ripo_jax.models.products import linear
 from ripo_jax.sharding import constrain
 
 # (q [B, T, H, D], k and v [B, T, K, D], cache, layer index) -> (output [B, T, H, D], cache)
-Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array | int], tuple[jax.Array, Any]]
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
 
 _OUTSIDE_LAYERS = ("embedding", "final_norm", "head")
 
@@ -28,7 +28,7 @@ class Layer(nnx.Module):
         self.weights = nnx.Dict({name: nnx.Param(value) for name, value in weights.items()})
 
     def __call__(
-        self, x: jax.Array, angles: jax.Array, attend: Attend, cache: Any, index: jax.Array | int
+        self, x: jax.Array, angles: jax.Array, attend: Attend, cache: Any, index: jax.Array
     ) -> tuple[jax.Array, Any]:
         h = self._norm("attention_norm", x)
         q, k, v = (self._heads(name, h) for name in "qkv")
@@ -62,7 +62,7 @@ class Transformer(nnx.Module):
         self.embedding = nnx.Param(weights["embedding"])
         self.final_norm = nnx.Param(weights["final_norm"])
         self.head = nnx.Param(weights["head"]) if "head" in weights else nnx.data(None)
-        self.layers: Any = Layer(arch, {name: w for name, w in weights.items() if name not in _OUTSIDE_LAYERS})
+        self.layers = Layer(arch, {name: w for name, w in weights.items() if name not in _OUTSIDE_LAYERS})
 
     def __call__(
         self,
@@ -82,12 +82,8 @@ class Transformer(nnx.Module):
             layer, index = item
             return layer(carry[0], angles, attend, carry[1], index), None
 
-        if isinstance(self.layers, Layer):
-            body = jax.checkpoint(step, prevent_cse=False) if remat else step
-            (x, cache), _ = jax.lax.scan(body, (x, cache), (self.layers, jnp.arange(self.arch.layers)))
-        else:
-            for index, layer in enumerate(self.layers):
-                x, cache = layer(x, angles, attend, cache, index)
+        body = jax.checkpoint(step, prevent_cse=False) if remat else step
+        (x, cache), _ = jax.lax.scan(body, (x, cache), (self.layers, jnp.arange(self.arch.layers)))
         return _rms_norm(x, self.final_norm[...], self.arch.norm_eps), cache
 
     def head_matrix(self) -> jax.Array:
@@ -98,15 +94,6 @@ class Transformer(nnx.Module):
         """The mapping that the model was built from."""
         params = {name: getattr(self, name) for name in _OUTSIDE_LAYERS} | dict(self.layers.weights.items())
         return {name: param.get_value() for name, param in params.items() if param is not None}
-
-    def unstacked(self, take: Callable[[Any, int], Any]) -> "Transformer":
-        """A copy whose layers are separate, `take(weight, i)` giving layer i's part, and run as a Python loop.
-
-        On a CPU a scan copies each layer out of the stack, which costs as much as decoding a token with it.
-        """
-        model = Transformer(self.arch, self.named_weights())
-        model.layers = nnx.List(jax.tree.map(lambda w, i=i: take(w, i), self.layers) for i in range(self.arch.layers))
-        return model
 
 
 def _rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:

@@ -20,10 +20,10 @@ from ripo_jax.models.transformer import Transformer
 
 
 class Dim(NamedTuple):
-    """One axis of a weight: `count` units of `width`. A mesh may cut it between units only, so heads stay whole."""
+    """One axis of a weight: `units` of `width`. A mesh may cut it between units only, so heads stay whole."""
 
     axis: str | None
-    count: int  # type: ignore[assignment]
+    units: int
     width: int = 1
 
 
@@ -34,10 +34,10 @@ class Weight(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(dim.count * dim.width for dim in self.dims)
+        return tuple(dim.units * dim.width for dim in self.dims)
 
     def sharding(self, mesh: Mesh) -> NamedSharding:
-        return sharding.named(mesh, tuple(dim.axis for dim in self.dims), [dim.count for dim in self.dims])
+        return sharding.named(mesh, tuple(dim.axis for dim in self.dims), [dim.units for dim in self.dims])
 
 
 def table(arch: Architecture) -> dict[str, Weight]:
@@ -118,7 +118,7 @@ def load(files: ModelFiles, arch: Architecture, mesh: Mesh, dtype: DTypeLike = j
 def _open(files: ModelFiles, stack: contextlib.ExitStack) -> dict[str, Any]:
     """A lazy view of every tensor, by name."""
     shards = set(files.json("model.safetensors.index.json").get("weight_map", {}).values()) or {"model.safetensors"}
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for path in map(files.require, sorted(shards)):
         try:
             reader = stack.enter_context(safetensors.safe_open(path, "numpy"))

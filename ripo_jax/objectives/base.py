@@ -7,6 +7,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from ripo_jax.errors import UserError
 
@@ -66,7 +67,7 @@ class Objective(abc.ABC):
 
     @property
     def separable(self) -> bool:
-        """Whether an answer's gradient needs no other answer's new log-probs. If it does, the trainer gets them first."""
+        """Whether an answer's gradient needs no other answer's new log-probs. If not, a forward pass comes first."""
         return False
 
     @property
@@ -81,5 +82,5 @@ class Objective(abc.ABC):
         """The parameters that the other parameters' values leave without effect."""
         return set()
 
-    def check_rewards(self, rewards: jax.Array) -> None:  # noqa: B027
+    def check_rewards(self, rewards: ArrayLike) -> None:  # noqa: B027
         """Raises a `UserError` if the objective is not defined for these rewards."""

@@ -6,6 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ripo_jax.errors import UserError
 from ripo_jax.fields import NonNegative, Positive
@@ -53,7 +54,7 @@ class Disco(Objective):
         loss = (-ranking + self.beta / 2 * excess**2) * jnp.where(defined, 1, jnp.nan)
         return loss, {"ranking": ranking, "constraint_kl": divergence, "hinge_active": (excess > 0).astype(x.dtype)}
 
-    def check_rewards(self, rewards: jax.Array) -> None:
+    def check_rewards(self, rewards: ArrayLike) -> None:
         if self.threshold is None and len(values := np.unique(rewards)) > 2:
             raise UserError(
                 f"DisCO splits answers into right and wrong, but these rewards take {len(values)} values from "

@@ -28,7 +28,7 @@ class Slots(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    count: jax.Array  # [B] how many of the following are real
+    length: jax.Array  # [B] how many of the following are real
     tokens: jax.Array  # [horizon, B]
     logp: jax.Array  # [horizon, B]
     entropy: jax.Array  # [horizon, B]
@@ -70,7 +70,7 @@ def decode(
         hidden, cache = model(token[:, None], positions, attend, cache, dtype=cache.keys.dtype)
         logits = sharding.constrain(sampling.distribution.logits(hidden, model.head_matrix())[:, 0], None, None)
         new = jax.vmap(draw)(logits, slots.sample, positions[:, 0])
-        drawn = Drawn(drawn.count + live, *(record.at[i].set(x) for record, x in zip(drawn[1:], new, strict=True)))
+        drawn = Drawn(drawn.length + live, *(record.at[i].set(x) for record, x in zip(drawn[1:], new, strict=True)))
         live &= ~jnp.isin(new[0], jnp.array(sampling.stop_ids, jnp.int32)) & (i + 1 < slots.budget)
         return i + 1, new[0], live, cache, drawn
 

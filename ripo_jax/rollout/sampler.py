@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -36,7 +37,9 @@ class Sampler:
         shape = (self._replicas, arch.layers, sizes.pages, sizes.page_size, arch.kv_heads, arch.head_dim)
         placed = sharding.named(mesh, ("rows", None, None, None, "heads", None), shape)
         self._new_cache = jax.jit(lambda: Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)), out_shardings=placed)
-        self._copy_weights = _weight_copier(arch, mesh, dtype)
+        self._copy_weights = jax.jit(
+            functools.partial(optax.tree.cast, dtype=dtype), out_shardings=weights.shardings(arch, mesh)
+        )
         self._prefill = _per_replica(programs.prefill, placed)
         self._copy_pages = _per_replica(programs.copy_pages, placed)
         self._decode = _per_replica(functools.partial(programs.decode, sampling, sizes.horizon), placed)
@@ -122,15 +125,17 @@ class Sampler:
         slots = programs.Slots(token, position, budget, sample, tables)
         cache, drawn = self._decode((model, key, np.int32(floor)), cache, slots)
         drawn = jax.device_get(drawn)
-        self.counts["decode_steps"] += int(drawn.count.max())
+        self.counts["decode_steps"] += int(drawn.length.max())
         return cache, drawn
 
     def _record(self, scheduler: Scheduler, drawn: programs.Drawn) -> list[tuple[int, Answer]]:
         """Appends what one replica drew to its answers, and returns those that ended."""
         ended = []
         for b, draft in enumerate(list(scheduler.running)):
-            for record, new in zip((draft.tokens, draft.logp, draft.entropy), drawn[1:], strict=True):
-                record.extend(new[: drawn.count[b], b].tolist())
+            new = (slice(drawn.length[b]), b)
+            draft.tokens += drawn.tokens[new].tolist()
+            draft.logp += drawn.logp[new].tolist()
+            draft.entropy += drawn.entropy[new].tolist()
             finished = draft.tokens[-1] in self._sampling.stop_ids
             if finished or len(draft.tokens) == draft.limit:
                 scheduler.release(draft)
@@ -149,10 +154,10 @@ def _smallest(sizes: list[int], needed: int) -> int:
 def _per_replica(program: Callable[[Any, Cache, Any], tuple[Cache, Any]], cache: NamedSharding) -> Callable[..., Any]:
     """Jits `program(shared, cache, inputs)` so that each replica runs it on its own slice of the last two."""
 
-    @functools.wraps(program)
     def on_slice(shared: Any, *own: Any) -> Any:
         return jax.tree.map(lambda x: x[None], program(shared, *jax.tree.map(lambda x: x[0], own)))
 
+    on_slice.__name__ = getattr(program, "func", program).__name__  # for profiles and compilation logs
     rows = PartitionSpec(sharding.RULES["rows"])
     mapped = jax.shard_map(
         on_slice,
@@ -163,17 +168,3 @@ def _per_replica(program: Callable[[Any, Cache, Any], tuple[Cache, Any]], cache:
         check_vma=False,
     )
     return jax.jit(mapped, donate_argnums=1, out_shardings=(cache, None))
-
-
-def _weight_copier(arch: Architecture, mesh: Mesh, dtype: DTypeLike) -> Callable[[Transformer], Transformer]:
-    """The function that casts the trainer's weights and lays them out for the sampler."""
-    unstack = mesh.devices.flat[0].platform == "cpu"
-    placed = weights.shardings(arch, mesh)
-    if unstack:
-        placed = placed.unstacked(lambda stacked, _: NamedSharding(mesh, PartitionSpec(*stacked.spec[1:])))
-
-    def copy_weights(model: Transformer) -> Transformer:
-        model = jax.tree.map(lambda w: w.astype(dtype), model)
-        return model.unstacked(lambda stacked, i: stacked[i]) if unstack else model
-
-    return jax.jit(copy_weights, out_shardings=placed)

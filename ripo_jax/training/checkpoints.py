@@ -23,7 +23,7 @@ class Progress:
 
 
 class Checkpoints:
-    """A step's folder has `weights`, `optimizer` and `progress`. Arrays are stored by name, so any mesh can read them."""
+    """A step's folder has `weights`, `optimizer` and `progress`. Arrays go by name, and any mesh reads them."""
 
     def __init__(self, folder: Path, settings: config.Checkpoint) -> None:
         self._settings = settings

@@ -34,7 +34,7 @@ class Gradient:
     def minibatch(
         self, groups: Sequence[Group], old_policy: Transformer | None = None, reference: Transformer | None = None
     ) -> MiniBatch:
-        """The arrays of some groups. The old log-probs are the sampler's, unless `old_policy` is given to score them."""
+        """The arrays of some groups. The old log-probs are the sampler's, unless `old_policy` scores them."""
         shape = (len(groups), len(groups[0].answers), self._packer.max_new_tokens)
         logp, entropy, mask = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape, bool)
         for q, g in np.ndindex(shape[:2]):
@@ -44,7 +44,7 @@ class Gradient:
             mask[where] = answer.sampled & (answer.finished or not self._mask_truncated)
         sampled = Scores(jnp.asarray(logp), jnp.asarray(entropy))
         batch = Batch(sampled.logp, jnp.asarray(mask), jnp.asarray(np.stack([group.rewards for group in groups])))
-        active = _or_first(~np.asarray(self._idle(batch)), mask.any(-1))
+        active = _or_first(~np.asarray(self._idle(batch)), np.asarray(batch.present))
         for field, model in (("old_logp", old_policy), ("ref_logp", reference)):
             if model is not None:
                 scores = self._passes.forward(model, self._packer.pack(groups, active), sampled)

@@ -49,7 +49,7 @@ class Passes:
     def backward(
         self, loss: Loss, model: Transformer, micros: Sequence[MicroBatch], scores: Scores, other: Any
     ) -> tuple[Transformer, Scores]:
-        """The gradient of `loss(scores, other)` through the answers of `micros`, and the scores as `forward` gives them.
+        """The gradient of `loss(scores, other)` through the answers of `micros`, and what `forward` gives.
 
         Each micro-batch evaluates the whole loss, so its denominators are the mini-batch's. The sum is exact if the
         derivative for one answer does not depend on the scores of another.

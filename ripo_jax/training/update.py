@@ -49,15 +49,15 @@ class Updater:
 def _count_bad_update(before: int, step: int) -> int:
     if before + 1 >= _MAX_BAD_UPDATES:
         raise UserError(
-            f"The gradient was not finite in {_MAX_BAD_UPDATES} updates in a row, up to step {step}. None was applied.\n"
-            "Try a lower train.learning_rate or model.dtype=float32."
+            f"Gradients were not finite in {_MAX_BAD_UPDATES} updates in a row, up to step {step}.\n"
+            "Those were skipped. Try a lower train.learning_rate or model.dtype=float32."
         )
     _log.warning("Step %d: a gradient was not finite, so its update was skipped.", step)
     return before + 1
 
 
 def _summary(updates: list[dict[str, float]]) -> dict[str, Any]:
-    """Means over the updates that were applied. Only the first update's gap is the sampler's: later, the policy has moved."""
+    """Means over the updates that were applied. The gap is the first update's, since after it the policy has moved."""
     gaps = [update.pop("logp_gap") for update in updates]
     applied = [update for update in updates if math.isfinite(update["grad_norm"])]
     means = {name: float(np.mean([update[name] for update in applied or updates])) for name in updates[0]}

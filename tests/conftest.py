@@ -1,0 +1,28 @@
+import os
+
+# Before JAX or the Hub's client is imported. Tests reach no network, and processes that they start inherit this.
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # compiling is most of the tests' time
+
+import hypothesis
+import pytest
+import tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Many tests compile the same tiny programs."""
+    import jax
+
+    folder = str(tmp_path_factory.mktemp("xla"))
+    os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"))

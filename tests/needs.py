@@ -1,0 +1,36 @@
+"""What some tests need. Where it is absent they skip, except in CI, where they fail."""
+
+import importlib
+import os
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _absent(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(path):
+    if not (full := ROOT.parent / "shared" / path).exists():
+        _absent(f"needs ../shared/{path}")
+    return full
+
+
+def oracle():
+    try:
+        return importlib.import_module("torch"), importlib.import_module("transformers")
+    except ImportError:
+        return _absent('needs torch and transformers: pip install -e ".[oracle]"')
+
+
+def smollm():
+    """The real model's folder in the Hub's cache."""
+    path = huggingface_hub.try_to_load_from_cache(SMOLLM, "model.safetensors")
+    if not isinstance(path, str):
+        _absent(f"needs {SMOLLM}, which `make quickstart` downloads")
+    return Path(path).parent

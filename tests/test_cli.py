@@ -1,0 +1,101 @@
+import json
+import os
+import subprocess
+import sys
+
+import needs
+import pytest
+
+from ripo_jax import cli, config_files
+from ripo_jax.models import weights
+
+
+def test_the_maths_recipe_trains_and_resumes_from_the_command_line(model_dir, tmp_path):
+    (tmp_path / "sums.jsonl").write_text('{"prompt": "1+1", "answer": 2}\n')
+    sizes = "rollout.prompts=2 rollout.max_prompt_tokens=8 rollout.max_new_tokens=4 train.minibatch_prompts=1"
+    overrides = [f"model.path={model_dir}", "task.train=sums.jsonl", "task.workers=1", *sizes.split()]
+    command = [sys.executable, needs.ROOT / "main.py", "--config=ripo_qwen", *(f"--config.{o}" for o in overrides)]
+    for steps in ("1", "2"):
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+        result = subprocess.run(
+            [*command, "--config.steps", steps], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+    (run,) = (tmp_path / "runs").iterdir()
+    assert "Resuming after step 1" in result.stderr and run.name in result.stdout
+    assert [json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines()] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--config=configs/quikstart.py", "neither a file nor a bundled config"),
+        ("--config=quickstart:dicso", "Did you mean disco"),
+        ("--config.train.learning_rat=1", "Did you mean train.learning_rate"),
+        ("--config.trian.learning_rate=1", "Did you mean train"),
+        ("--config.train=1", "train is a section"),
+        ("--config.objective.tau=5", "objective.tau"),
+        ("--config.steps=1.5", "steps must be a whole number"),
+        ("--config.train.learning_rate=nan", "train.learning_rate must be a number"),
+        ("--config.rollout.temperature=0", "rollout.temperature must be a number above 0"),
+        ("--config.model.dtype=float16", "auto or float32 or bfloat16"),
+        ("--config.train.minibatch_prompts=3", "must divide rollout.prompts"),
+        ("--config.mesh.tensor=3", "mesh.tensor"),
+        ("--config.rollout.tensor=3", "rollout.tensor"),
+        ("--config.rollout.cache_tokens=5", "rollout.cache_tokens"),
+        ("--config.rollout.max_new_tokens=5000", "the model's context is 4096"),
+        ("--config.rollout.max_prompt_tokens=1", "longer than rollout.max_prompt_tokens"),
+        ("--config.model.path=/no/such/model", "model.path=/no/such/model is not a folder"),
+        ("--config.model.path=.", "has no config.json"),
+        ("--config.task.train=absent.jsonl", "'absent.jsonl' is not a file"),
+        ("--config.task.reward=absent.py:f", "no file absent.py"),
+        ("--workdir=gs://bucket/run", "must be a local folder"),
+    ],
+)
+def test_a_mistake_is_explained_before_weights_load(argument, message, model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(weights, "load")
+    with pytest.raises(SystemExit, match=message) as stop:
+        cli.main(["--config=quickstart", f"--config.model.path={model_dir}", argument])
+    assert len(str(stop.value).splitlines()) <= 3 and not list(tmp_path.iterdir())
+
+
+def test_a_fault_in_a_config_file_names_its_line(tmp_path):
+    (tmp_path / "mine.py").write_text("def get_config():\n    return nothing\n")
+    with pytest.raises(SystemExit, match="mine.py, line 2: NameError"):
+        cli.main([f"--config={tmp_path}/mine.py"])
+
+
+def test_overrides_take_the_type_of_their_key():
+    texts = {"objective.name": "disco", "objective.tau": "5", "train.grad_clip": "None", "train.mask_truncated": "True"}
+    config = config_files.load("ripo_qwen", texts | {"task.instruction": "none", "steps": "1e3"})
+    assert (config.objective["tau"], config.train.grad_clip, config.train.mask_truncated) == (5.0, None, True)
+    assert (config.task.instruction, config.steps) == ("none", 1000) and "delta_low" not in config.objective
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        ("ripo_qwen", ("ripo", 300, 16, 1e-6, 15360, 1.0)),
+        ("ripo_llama", ("ripo", 300, 16, 1e-6, 15360, 1.0)),
+        ("disco_r1", ("disco", 1400, 32, 2e-6, 8192, 0.6)),
+    ],
+)
+def test_recipes_have_the_papers_settings(recipe, expected):
+    c = config_files.load(recipe, {})
+    train, rollout = c.train, c.rollout
+    assert (
+        c.objective["name"],
+        c.steps,
+        train.minibatch_prompts,
+        train.learning_rate,
+        rollout.max_new_tokens,
+        rollout.temperature,
+    ) == expected
+    assert (rollout.prompts, rollout.group_size, rollout.max_prompt_tokens, train.weight_decay, train.grad_clip) == (
+        128,
+        8,
+        1024,
+        0.01,
+        1,
+    )

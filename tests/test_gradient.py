@@ -1,0 +1,196 @@
+"""The packed, accumulated, sharded gradient against that of the whole padded mini-batch."""
+
+import dataclasses
+import functools
+
+import chex
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+import twins
+from hypothesis import strategies as st
+
+from ripo_jax import objectives
+from ripo_jax.episodes import Answer, Group
+from ripo_jax.models import head, weights
+from ripo_jax.models.architecture import Architecture
+from ripo_jax.training.gradient import Gradient
+from ripo_jax.training.packing import MicroBatch, Packer
+from ripo_jax.training.passes import Passes, Scores
+
+LIMIT, TEMPERATURE = 40, 0.8
+PROMPT_LENGTHS = [1, 9, 5, 14]
+LENGTHS = [[40, 1, 3, 12], [2, 2, 31, 7], [5, 9, 1, 4], [1, 1, 18, 40]]
+REWARDS = [[1, 0, 0, 0], [1, 1, 0, 1], [1, 1, 1, 1], [0, 1, 1, 0]]
+CASES = [
+    *((name, {}) for name in objectives.NAMES),
+    ("grpo", {"kl_coef": 0.1, "entropy_coef": 0.05}),
+    ("disco", {"score": "ratio", "tau": 0.2, "kl": "k3", "beta": 10}),
+    ("disco", {"delta": 10}),  # slack, so uniform groups are skipped
+]
+
+
+def make_groups(prompt_lengths, lengths, rewards):
+    """Random tokens, EOS among them. Long answers have a stretch that the environment wrote."""
+    rng = np.random.default_rng(0)
+
+    def answer(n):
+        sampled = ~np.isin(np.arange(n), [8, 9, 10])
+        return Answer(rng.integers(tiny.VOCAB, size=n), np.zeros(n, "f"), np.zeros(n, "f"), sampled, n < LIMIT)
+
+    return [
+        Group(rng.integers(tiny.VOCAB, size=size), [answer(n) for n in group], np.array(reward, "f"))
+        for size, group, reward in zip(prompt_lengths, lengths, rewards, strict=True)
+    ]
+
+
+def plain_scores(model, groups):
+    pairs = [(group.prompt, answer.tokens) for group in groups for answer in group.answers]
+    scores = twins.scores(model, *twins.padded(*zip(*pairs, strict=True), LIMIT), TEMPERATURE)
+    return [x.reshape(len(groups), -1, LIMIT) for x in scores]
+
+
+def sampled_by(model):
+    groups = make_groups(PROMPT_LENGTHS, LENGTHS, REWARDS)
+    logp, entropy = map(np.asarray, plain_scores(model, groups))
+    for q, g in np.ndindex(4, 4):
+        n = LENGTHS[q][g]
+        groups[q].answers[g] = dataclasses.replace(groups[q].answers[g], logp=logp[q, g, :n], entropy=entropy[q, g, :n])
+    return groups
+
+
+def shifted(model, size):
+    rng = np.random.default_rng(1)
+    return jax.tree.map(lambda w: w + size * rng.normal(size=w.shape).astype("f"), model)
+
+
+def unsplit(objective, model, old, groups, mask_truncated=False):
+    mask = np.zeros((4, 4, LIMIT), bool)
+    for q, g in np.ndindex(4, 4):
+        answer = groups[q].answers[g]
+        mask[q, g, : len(answer.tokens)] = answer.sampled & (answer.finished or not mask_truncated)
+    (old_logp, _), (ref_logp, _) = plain_scores(old, groups), plain_scores(shifted(old, -0.02), groups)
+    (logp, entropy), pull_back = jax.vjp(lambda model: plain_scores(model, groups), model)
+
+    def loss(logp, entropy):
+        return objective(logp, objectives.Batch(old_logp, mask, np.array(REWARDS, "f"), ref_logp, entropy))[0]
+
+    value, cotangents = jax.jit(jax.value_and_grad(loss, (0, 1)))(logp, entropy)
+    return value, pull_back(list(cotangents))[0]
+
+
+@functools.cache
+def passes(arch, mesh, dtype=jnp.float32):
+    return Passes(arch, tiny.mesh(*mesh), dtype, head.Distribution(tiny.VOCAB, TEMPERATURE))
+
+
+def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_truncated=False, dtype=jnp.float32):
+    place = functools.partial(jax.device_put, device=weights.shardings(model.arch, tiny.mesh(*mesh)))
+    packer = Packer(mesh[0] * mesh[1], tokens, 14, LIMIT)
+    gradient = Gradient(objective, passes(model.arch, mesh, dtype), packer, mask_truncated)
+    reference = place(shifted(old, -0.02)) if objective.needs_reference else None
+    minibatch = gradient.minibatch(groups, None if dtype == jnp.float32 else place(old), reference)
+    return jax.device_get(gradient(place(model), minibatch, moved=model is not old))
+
+
+def assert_same_gradient(actual, expected):
+    largest = max(float(jnp.abs(leaf).max()) for leaf in jax.tree.leaves(expected))
+    assert largest > 1e-3
+    chex.assert_trees_all_close(actual, jax.device_get(expected), atol=1e-5 * max(largest, 1), rtol=0)
+
+
+@pytest.fixture(scope="module")
+def old(model_dir):
+    return tiny.load(model_dir)
+
+
+@pytest.mark.parametrize(("name", "params"), CASES, ids=str)
+def test_every_objective_gives_the_unsplit_gradient_on_four_devices(old, name, params):
+    objective, groups, model = objectives.make(name, **params), sampled_by(old), shifted(old, 0.03)
+    loss, expected = unsplit(objective, model, old, groups)
+    grads, metrics = accumulated(objective, model, old, groups, (1, 2, 2))
+    assert_same_gradient(grads, expected)
+    np.testing.assert_allclose(metrics["loss"], loss, rtol=1e-4, atol=1e-6)
+    assert metrics.get("hinge_active", "delta" not in params) == ("delta" not in params)
+
+
+@pytest.mark.parametrize("name", ["ripo", "disco"])
+@pytest.mark.parametrize(("mesh", "tokens"), [((1, 1, 1), 16), ((2, 2, 1), 64), ((1, 1, 1), 4400)], ids=str)
+def test_micro_batch_size_and_mesh_change_nothing(old, name, mesh, tokens):
+    """At 4,400 the row is long enough for blockwise attention and rematerialisation."""
+    objective, groups, model = objectives.make(name), sampled_by(old), shifted(old, 0.03)
+    grads, _ = accumulated(objective, model, old, groups, mesh, tokens)
+    assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
+
+
+@pytest.mark.parametrize("name", ["ripo", "disco"])
+@pytest.mark.parametrize("mask_truncated", [False, True])
+def test_a_policy_that_has_not_moved(old, name, mask_truncated):
+    objective, groups = objectives.make(name), sampled_by(old)
+    grads, metrics = accumulated(objective, old, old, groups, mask_truncated=mask_truncated)
+    assert_same_gradient(grads, unsplit(objective, old, old, groups, mask_truncated)[1])
+    assert metrics["logp_gap"] < 1e-4
+    assert all(value == 0 for key, value in metrics.items() if key.startswith(("clipped", "hinge")))
+
+
+def test_in_bfloat16_the_trainer_s_own_old_log_probs_give_a_ratio_of_one(old):
+    grads, metrics = accumulated(objectives.make("ripo"), old, old, sampled_by(old), dtype=jnp.bfloat16)
+    chex.assert_type(jax.tree.leaves(grads), jnp.float32)
+    assert metrics["kl"] < 1e-8 and 1e-3 < metrics["logp_gap"] < 0.2
+
+
+def test_uniform_groups_are_skipped_and_the_gap_is_still_measured(old):
+    gradient = Gradient(objectives.make("ripo"), passes(old.arch, (1, 1, 1)), Packer(1, 64, 14, LIMIT), False)
+    assert gradient.minibatch(sampled_by(old)).active.sum(1).tolist() == [4, 4, 0, 4]
+    all_wrong = make_groups(PROMPT_LENGTHS, LENGTHS, np.zeros((4, 4)))  # and sampler log-probs of 0
+    grads, metrics = gradient(old, gradient.minibatch(all_wrong), moved=False)
+    assert metrics["logp_gap"] > 1 and not any(leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+def test_with_every_answer_masked_the_gradient_is_zero(old):
+    groups = make_groups([3] * 4, [[LIMIT] * 4] * 4, REWARDS)
+    grads, metrics = accumulated(objectives.make("disco"), old, old, groups, mask_truncated=True)
+    assert metrics["loss"] == 0 and not any(leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+@hypothesis.given(
+    shapes=st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, LIMIT), min_size=3, max_size=3)), min_size=1),
+    rows=st.integers(1, 4),
+    tokens=st.integers(1, 200),
+)
+def test_packing_scores_each_sampled_token_once_in_its_own_context(shapes, rows, tokens):
+    groups = make_groups(*zip(*shapes, strict=True), np.zeros((len(shapes), 3)))
+    packer, wanted = Packer(rows, tokens, 30, LIMIT), np.arange(3 * len(groups)).reshape(-1, 3) % 5 != 1
+    seen = []
+    for micro in packer.pack(groups, wanted):
+        assert micro.tokens.shape in [(rows, length) for length in packer.lengths]
+        for r, i in np.argwhere(micro.destination >= 0):
+            q, g, t = np.unravel_index(micro.destination[r, i], (len(groups), 3, LIMIT))
+            context = [j for j in range(micro.source[r, i] + 1) if micro.visible_until[r, j] > micro.source[r, i]]
+            assert [*micro.tokens[r, context], micro.targets[r, i]] == [
+                *groups[q].prompt,
+                *groups[q].answers[g].tokens[: t + 1],
+            ]
+            assert micro.positions[r, context].tolist() == list(range(len(context)))
+            seen.append((q, g, t))
+    assert sorted(seen) == [
+        (q, g, t) for q, g in np.argwhere(wanted) for t in np.flatnonzero(groups[q].answers[g].sampled)
+    ]
+
+
+def test_a_shared_prompt_is_packed_once():
+    groups = make_groups([50, 50], [[2] * 8] * 2, np.zeros((2, 8)))
+    assert [micro.tokens.shape for micro in Packer(1, 512, 50, LIMIT).pack(groups, np.ones((2, 8), bool))] == [(1, 128)]
+
+
+def test_a_long_row_never_holds_its_logits_or_its_attention_matrix():
+    arch = Architecture.from_config(tiny.CONFIG | {"vocab_size": 151_936})
+    mesh, length = tiny.mesh(), 16_384
+    model, scores = weights.abstract(arch, mesh), Scores(*[jax.ShapeDtypeStruct((1, 1, length), jnp.float32)] * 2)
+    micro = MicroBatch(*[jax.ShapeDtypeStruct((1, length), jnp.int32)] * 6)
+    program = Passes(arch, mesh, jnp.float32, head.Distribution(151_669))._backward
+    compiled = program.lower(lambda s, _: jnp.sum(s.logp + s.entropy), model, model, micro, scores, None).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**30  # the logits are 9.3 GiB, the attention 4 GiB a layer

@@ -1,0 +1,63 @@
+"""Blockwise attention, the chunked head and the few-rows product, against their plain forms."""
+
+import json
+
+import chex
+import jax
+import jax.numpy as jnp
+import needs
+import numpy as np
+import pytest
+
+from ripo_jax.models import attention, head, products
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+
+
+@pytest.mark.parametrize("block", [4, 5, 512])
+def test_packed_attention_matches_a_written_out_mask(block):
+    # A prompt of 3 with answers of 2 and 3, then a prompt of 2 with an answer of 2, then a token of padding.
+    runs = np.array([0, 0, 0, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5])
+    prompt_of = np.array([0, 0, 0, 3, 3, 5])[runs]
+    mask = np.tril((runs[:, None] == runs) | (prompt_of[:, None] == runs))
+    until = jnp.array([[8, 8, 8, 5, 5, 8, 8, 8, 12, 12, 12, 12, 13]])
+    inputs, weight = (normal(0, 1, 13, 4, 8), normal(1, 1, 13, 2, 8), normal(2, 1, 13, 2, 8)), normal(3, 1, 13, 4, 8)
+
+    fast, fast_back = jax.vjp(lambda *qkv: attention.packed(until, block)(*qkv, None, 0)[0], *inputs)
+    slow, slow_back = jax.vjp(lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=mask), *inputs)
+    chex.assert_trees_all_close((fast, fast_back(weight)), (slow, slow_back(weight)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("chunk", "count"), [(4, 12), (12, 12), (4, 8)])
+def test_chunked_scores_match_plain_ones(chunk, count):
+    hidden, matrix, targets = normal(0, 2, 12, 8), normal(1, 20, 8), jnp.arange(24).reshape(2, 12) % 17
+
+    def plain(hidden, matrix):
+        logp = jax.nn.log_softmax(hidden @ matrix[:17].T / 0.6)
+        outputs = jnp.take_along_axis(logp, targets[..., None], -1)[..., 0], -(jnp.exp(logp) * logp).sum(-1)
+        return tuple(x * (jnp.arange(12) < count) for x in outputs)
+
+    cotangents = (normal(2, 2, 12), normal(3, 2, 12))
+    distribution = head.Distribution(17, 0.6)
+    fast, fast_back = jax.vjp(lambda *x: head.score(distribution, chunk, *x, targets, jnp.int32(count)), hidden, matrix)
+    slow, slow_back = jax.vjp(plain, hidden, matrix)
+    chex.assert_trees_all_close((fast, fast_back(cotangents)), (slow, slow_back(cotangents)), atol=3e-5)
+
+
+def test_entropy_and_its_gradient_match_the_reference():
+    reference = json.loads((needs.ROOT / "tests/data/objectives.json").read_text())["entropy"]
+
+    def entropy(logits):
+        return head.score(head.Distribution(9), 3, logits[None], jnp.eye(9), jnp.zeros((1, 3), int), jnp.int32(3))[1][0]
+
+    value, back = jax.vjp(entropy, jnp.array(reference["logits"], jnp.float32))
+    np.testing.assert_allclose(value, reference["value"], atol=1e-6)
+    np.testing.assert_allclose(back(jnp.ones(3))[0], reference["grad_of_sum"], atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 64, 65])
+def test_linear_is_the_same_product_for_few_rows_and_many(rows):
+    x, matrix = normal(0, 2, rows, 8), normal(1, 5, 8)
+    np.testing.assert_allclose(products.linear(x, matrix), np.asarray(x) @ np.asarray(matrix).T, atol=1e-5)

@@ -1,0 +1,144 @@
+"""Objectives against the authors' code, against formulas worked by hand, and on awkward input."""
+
+import json
+import math
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import needs
+import numpy as np
+import pytest
+
+from ripo_jax import objectives
+from ripo_jax.errors import UserError
+from ripo_jax.objectives import advantages
+
+REFERENCE = json.loads((needs.ROOT / "tests/data/objectives.json").read_text())
+ENTRIES = {
+    f"{case['name']}-{entry['id']}": (case, entry)
+    for case in REFERENCE["cases"]
+    for entry in case["losses"]
+    if entry["id"].startswith(("ripo", "grpo", "disco"))
+    and not entry["id"].endswith(("micro", "kl_reg"))
+    and "clipped" not in entry["id"]
+}
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+def evaluate(objective, logp, batch):
+    (loss, metrics), grad = jax.value_and_grad(objective, has_aux=True)(jnp.asarray(logp), batch)
+    return loss, grad, metrics
+
+
+def batch_of(old, rewards, mask=None):
+    old = jnp.asarray(old)
+    return objectives.Batch(old, jnp.ones_like(old) if mask is None else jnp.asarray(mask), jnp.asarray(rewards))
+
+
+@pytest.mark.parametrize("key", ENTRIES)
+def test_reference_vectors(key):
+    case, entry = ENTRIES[key]
+    inputs = {name: jnp.array(value, float) for name, value in case["inputs"].items()}
+    fields = ("old_logp", "mask", "rewards", "ref_logp", "entropy")
+    batch = objectives.Batch(**{name: inputs[name] for name in fields if name in inputs})
+    objective = objectives.make(entry["id"].split("_")[0].replace("discob", "disco_b"), **entry["params"])
+    for run in (evaluate, jax.jit(evaluate, static_argnums=0)):
+        loss, grad, metrics = run(objective, inputs["logp"], batch)
+        chex.assert_type([loss, grad], jnp.float64)
+        np.testing.assert_allclose(grad, entry["grad"], rtol=1e-7, atol=1e-9)
+        for ours, theirs in ((loss, entry["loss"]), (metrics.get("constraint_kl"), entry.get("kl"))):
+            if theirs is not None:
+                np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "key"),
+    [
+        ("ripo", {}, "wide-ripo"),
+        ("grpo", {}, "wide-grpo"),
+        ("disco", {}, "violated-disco_logl"),
+        ("disco", {"score": "ratio"}, "violated-disco_ratio"),
+        ("disco_b", {}, "violated-discob_logl"),
+    ],
+)
+def test_defaults_are_the_released_settings(name, params, key):
+    case, entry = ENTRIES[key]
+    inputs = {name: jnp.array(value, float) for name, value in case["inputs"].items()}
+    batch = batch_of(inputs["old_logp"], inputs["rewards"], inputs["mask"])
+    grad = evaluate(objectives.make(name, **params), inputs["logp"], batch)[1]
+    np.testing.assert_allclose(grad, entry["grad"], rtol=1e-7, atol=1e-9)
+
+
+def test_the_disco_loss_worked_by_hand():
+    logp = [[[-1.0, -2.0], [-3.0, -1.0], [-0.5, 0.0]], [[-1.0, -1.0]] * 3]
+    mask = [[[1, 1], [1, 1], [1, 0]], [[1, 1]] * 3]
+    batch = batch_of(np.array(logp) + 0.01, [[1, 0, 0], [1, 1, 1]], mask)
+    loss, _, metrics = evaluate(objectives.make("disco", tau=2), logp, batch)
+    ranking = (-1.5 - 2 * math.log((math.exp(-2 / 2) + math.exp(-0.5 / 2)) / 2)) / 2  # the uniform group counts in Q
+    assert loss == pytest.approx(-ranking + 1000 / 2 * (0.01 - 1e-4) ** 2, abs=1e-12)
+    assert metrics["hinge_active"] == 1
+
+
+@pytest.mark.parametrize("rewards", [[0.0] * 4, [1.0] * 4, [0.7] * 16, [0.1] * 3, [0.3]])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float64])
+def test_equal_rewards_give_advantages_of_exactly_zero(rewards, dtype):
+    assert not advantages.group_std(jnp.array(rewards, dtype), jnp.ones(len(rewards), bool)).any()
+
+
+@pytest.mark.parametrize("name", ["disco", "disco_b"])
+def test_uniform_groups_add_nothing_to_disco(name):
+    old = -np.random.default_rng(0).random((2, 3, 4))
+    loss, grad, _ = evaluate(objectives.make(name), old, batch_of(old, [[1, 1, 1], [0, 0, 0]]))
+    assert loss == 0 and not grad.any()
+
+
+def test_disco_needs_a_threshold_for_graded_rewards():
+    old = -np.random.default_rng(0).random((1, 3, 4))
+    disco, graded = objectives.make("disco"), batch_of(old, [[0.0, 0.4, 0.9]])
+    with pytest.raises(UserError, match="objective.threshold"):
+        evaluate(disco, old, graded)
+    assert np.isnan(jax.jit(disco)(old, graded)[0])
+    expected = evaluate(disco, old, batch_of(old, [[0, 0, 1]]))
+    chex.assert_trees_all_close(evaluate(objectives.make("disco", threshold=0.5), old, graded), expected)
+    chex.assert_trees_all_close(evaluate(disco, old, batch_of(old, [[-1, -1, 1]])), expected)
+
+
+@pytest.mark.parametrize("params", [{}, {"floor": None, "ceiling": None, "dual_clip": None}])
+@pytest.mark.parametrize("old", [0.0, -100.0, -1000.0])
+def test_ripo_at_extreme_old_log_probs(old, params):
+    old = jnp.full((1, 2, 1), old, jnp.float32)
+    ripo = objectives.make("ripo", **params)
+    loss, grad, _ = evaluate(ripo, old - 0.125, batch_of(old, [[1, 0]]))
+    assert np.isfinite(loss)
+    np.testing.assert_allclose(grad.ravel(), np.array([-1, 1]) * math.sqrt(0.5) * math.exp(-0.125) / 2, rtol=1e-5)
+    assert not jax.grad(lambda o: ripo(old + 1, batch_of(o, [[1, 0]]))[0])(old).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "message"),
+    [
+        ("rippo", {}, "Did you mean ripo.*\nKnown: ripo, disco"),
+        ("ripo", {"delta_lo": 0.1}, "Did you mean objective.delta_low"),
+        ("ripo", {"eps_low": 0.1}, "objective.eps_low has no effect"),
+        ("disco", {"tau": 0}, "objective.tau must be a number above 0"),
+    ],
+)
+def test_a_wrong_name_or_parameter_is_named(name, params, message):
+    with pytest.raises(UserError, match=message):
+        objectives.make(name, **params)
+
+
+def test_importing_the_objectives_loads_none_of_the_trainer():
+    code = "import sys, ripo_jax.objectives; print(*sys.modules)"
+    modules = subprocess.run(
+        [sys.executable, "-c", code], cwd=needs.ROOT, capture_output=True, text=True
+    ).stdout.split()
+    assert "chex" in modules and not {"flax", "optax", "orbax", "ripo_jax.training", "tokenizers"} & set(modules)

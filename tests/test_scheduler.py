@@ -1,0 +1,71 @@
+"""The scheduler against a make-believe cache that remembers which token sits in each cell."""
+
+import collections
+
+import hypothesis
+import pytest
+from hypothesis import strategies as st
+
+from ripo_jax.rollout.scheduler import Draft, Prompt, Scheduler, fewest_pages
+
+
+def simulate(groups, slots, spare_pages, page_size, horizon):
+    """`groups` is [(prompt length, [answer lengths])]. Checks every read, and returns the work that was done."""
+    limit = max(n for _, lengths in groups for n in lengths)
+    queue, lengths = collections.deque(), []
+    for q, (size, answers) in enumerate(groups):
+        prompt = Prompt([("prompt", q, i) for i in range(size)])
+        queue.append([Draft(prompt, len(lengths) + g, limit) for g in range(len(answers))])
+        lengths += answers
+    pages = fewest_pages(max(size for size, _ in groups) + limit, page_size) + spare_pages
+    scheduler, cells, work = Scheduler(queue, slots, pages, page_size, horizon), {}, collections.Counter()
+
+    def cell(table, position):
+        assert 0 < table[position // page_size] < pages
+        return table[position // page_size], position % page_size
+
+    while scheduler.running or scheduler.backlog:
+        plan = scheduler.plan()
+        for piece in plan.pieces:
+            cells.update({cell(piece.pages, piece.start + i): token for i, token in enumerate(piece.tokens)})
+            work["prefilled"] += len(piece.tokens)
+        for source, target in plan.copies:
+            cells.update({(target, i): cells.get((source, i)) for i in range(page_size)})
+        assert len(scheduler.running) <= slots
+        work["dispatches"] += 1
+        for draft in list(scheduler.running):
+            for _ in range(min(scheduler.budget(draft), lengths[draft.sample] - len(draft.tokens))):
+                context = draft.prompt.tokens + draft.tokens
+                cells[cell(draft.pages, draft.position)] = context[-1]
+                assert [cells[cell(draft.pages, i)] for i in range(len(context))] == context
+                draft.tokens.append(("answer", draft.sample, len(draft.tokens)))
+                work["decoded"] += 1
+            if len(draft.tokens) == lengths[draft.sample]:
+                scheduler.release(draft)
+    assert work["decoded"] == sum(lengths)
+    return work + collections.Counter(pauses=scheduler.pauses)
+
+
+@hypothesis.settings(max_examples=300)
+@hypothesis.given(
+    groups=st.lists(st.tuples(st.integers(1, 12), st.lists(st.integers(1, 20), min_size=1, max_size=4)), min_size=1),
+    slots=st.integers(1, 8),
+    spare_pages=st.integers(0, 12),
+    page_size=st.integers(1, 5),
+    horizon=st.integers(1, 6),
+)
+def test_every_answer_reads_its_own_context_and_ends(groups, slots, spare_pages, page_size, horizon):
+    simulate(groups, slots, spare_pages, page_size, horizon)
+
+
+@pytest.mark.parametrize("slots", [1, 3, 8])
+def test_a_prompt_is_prefilled_once(slots):
+    assert simulate([(11, [5] * 4), (9, [7] * 4)], slots, 100, 4, 2)["prefilled"] == 10 + 8
+
+
+def test_a_free_slot_is_refilled_while_a_long_answer_goes_on():
+    assert simulate([(1, [12])] + [(1, [2])] * 6, 2, 100, 4, 1)["dispatches"] == 12
+
+
+def test_answers_are_paused_when_pages_run_out():
+    assert simulate([(2, [20] * 4)], 4, 2, 4, 2)["pauses"] > 0

@@ -1,0 +1,108 @@
+"""A tiny random model with a character vocabulary, and a run on it."""
+
+import json
+
+import jax
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from ripo_jax import config, sharding
+from ripo_jax.hub import ModelFiles
+from ripo_jax.models import weights
+from ripo_jax.models.architecture import Architecture
+
+TOKENS = ["<s>", "</s>", "<end>", *"0123456789+= ab\n"]
+BOS, EOS, END = 0, 1, 2
+VOCAB = len(TOKENS)
+CONFIG = {
+    "model_type": "qwen2",
+    "vocab_size": 24,  # five spare rows
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+    "eos_token_id": EOS,
+}
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}{{ '=' if add_generation_prompt }}"
+REWARDS = """
+def has_a(response, problem):
+    return "a" in response[:4]
+
+def parity(response, problem):
+    return len(response) % 2
+
+def length(response, problem):
+    return len(response)
+
+def broken(response, problem):
+    return 1 / 0
+"""
+
+
+def random_tensors(settings, seed=0):
+    rng = np.random.default_rng(seed)
+    tensors = {}
+    for name, weight in weights.table(Architecture.from_config(settings)).items():
+        for source in weight.sources:
+            noise = rng.normal(size=weight.shape[weight.stacked :]).astype(np.float32)
+            tensors[source] = 1 + 0.1 * noise if "norm" in name else 0.15 * noise
+    return tensors
+
+
+def write_model(folder, **changes):
+    folder.mkdir(exist_ok=True)
+    settings = CONFIG | changes
+    (folder / "config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END]}))
+    safetensors.numpy.save_file(random_tensors(settings), folder / "model.safetensors")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(TOKENS)}, []))
+    tokenizer.add_special_tokens(TOKENS[:3])
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(special))
+    return folder
+
+
+def mesh(data=1, fsdp=1, tensor=1):
+    return sharding.make_mesh(jax.devices()[: data * fsdp * tensor], data, fsdp, tensor)
+
+
+def load(folder, on=None, dtype=np.float32):
+    files = ModelFiles(str(folder))
+    return weights.load(files, Architecture.from_config(files.json("config.json")), on or mesh(), dtype)
+
+
+def run_config(model_dir, folder, objective="ripo", reward="parity", **changes):
+    """A checked config for a few quick steps. In `changes`, a double underscore stands for the dot."""
+    rows = [{"prompt": f"{7**i % 1000}+{i}" * (1 + i % 3), "answer": "0"} for i in range(10)]
+    (folder / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "rewards.py").write_text(REWARDS)
+    values = config.base(objective)
+    values.update_from_flattened_dict(
+        {
+            "steps": 2,
+            "model.path": str(model_dir),
+            "task.train": str(folder / "problems.jsonl"),
+            "task.reward": f"{folder / 'rewards.py'}:{reward}",
+            "task.workers": 1,
+            "rollout.prompts": 4,
+            "rollout.group_size": 4,
+            "rollout.max_prompt_tokens": 20,
+            "rollout.max_new_tokens": 12,
+            "rollout.slots": 8,
+            "train.minibatch_prompts": 2,
+            "train.microbatch_tokens": 32,
+            "train.learning_rate": 1e-3,
+            "log.rollout_share": 1.0,
+        }
+    )
+    values = values.to_dict()
+    for key, value in changes.items():
+        section, _, field = key.rpartition("__")
+        (values[section] if section else values)[field] = value
+    return config.check(values)

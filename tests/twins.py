@@ -1,0 +1,34 @@
+"""Slow and plain versions of the fast paths: one padded row an answer, whole matrices, no cache."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tiny
+
+
+def causal_attention(q, k, v, cache, layer):
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True), cache
+
+
+@jax.jit
+def logits(model, tokens):
+    hidden, _ = model(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), causal_attention)
+    return hidden @ model.head_matrix().T
+
+
+def padded(prompts, answers, width):
+    """Rows of prompt and answer, and the index of the position that predicts each answer token."""
+    tokens = np.zeros((len(answers), max(map(len, prompts)) + width), np.int32)
+    for row, prompt, answer in zip(tokens, prompts, answers, strict=True):
+        row[: len(prompt) + len(answer)] = [*prompt, *answer]
+    return tokens, np.array([len(prompt) - 1 + np.arange(width) for prompt in prompts])
+
+
+@functools.partial(jax.jit, static_argnames="temperature")
+def scores(model, tokens, source, temperature=1.0):
+    """Log-probs and entropies, [answers, width]."""
+    rows = jnp.arange(len(tokens))[:, None]
+    logp = jax.nn.log_softmax(logits(model, tokens)[rows, source, : tiny.VOCAB] / temperature)
+    return jnp.take_along_axis(logp, tokens[rows, source + 1, None], -1)[..., 0], -(jnp.exp(logp) * logp).sum(-1)
