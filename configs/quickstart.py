@@ -7,7 +7,7 @@ from ripo_jax.config import base
 
 def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
     config = base(objective)
-    config.steps = 15
+    config.steps = 12
     config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.task.train = "arithmetic"
     config.task.system_prompt = ""
@@ -17,7 +17,7 @@ def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
     config.rollout.max_new_tokens = 16
     config.train.minibatch_prompts = 4
     config.train.learning_rate = 1e-5
-    config.checkpoint.every = 5
+    config.checkpoint.every = 4
     config.checkpoint.keep = 1
     config.log.rollout_share = 1.0
     return config
