@@ -10,8 +10,11 @@ import ml_collections
 from ripo_jax.config import base
 from ripo_jax.tasks.sources import BOX_INSTRUCTION
 
+# Unconfirmed: the learning rate of the baselines, and TRPA's parameters, which keep their own defaults.
 OBJECTIVES: dict[str, dict[str, Any]] = {
     "grpo": {"kl_coef": 0.001},  # unconfirmed: the default of the authors' repository
+    "grpo_er": {"kl_coef": 0.001, "entropy_coef": 0.001},  # unconfirmed, likewise
+    "dapo": {"dynamic_sampling": False, "overlong_buffer": 1024},  # the buffer and the dual clip are unconfirmed
 }
 
 

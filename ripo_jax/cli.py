@@ -1,8 +1,6 @@
 """The command line. JAX is imported only once the arguments are read, so that --help answers at once."""
 
 import argparse
-import hashlib
-import json
 import logging
 import os
 import statistics
@@ -23,6 +21,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         _train(arguments, overrides)
     except UserError as error:
         sys.exit(f"Error: {error}")
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        sys.exit(
+            f"Error: a device ran out of memory. {str(error).splitlines()[0][:200]}\n"
+            "Lower train.microbatch_tokens for the update, or rollout.cache_tokens and rollout.slots for the sampler."
+        )
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
         sys.exit(130)
@@ -49,9 +54,8 @@ def _train(arguments: argparse.Namespace, overrides: dict[str, str]) -> None:
 
     checked = config_files.load(arguments.config, overrides)
     # The default folder is named after the experiment: the same command resumes it, and a changed one starts anew.
-    digest = hashlib.sha256(json.dumps(config.experiment(checked), sort_keys=True).encode()).hexdigest()
-    name = f"{Path(arguments.config.partition(':')[0]).stem}-{checked.objective['name']}-{digest[:8]}"
-    workdir = arguments.workdir or f"runs/{name}"
+    recipe, objective = Path(arguments.config.partition(":")[0]).stem, checked.objective["name"].rpartition(":")[2]
+    workdir = arguments.workdir or f"runs/{recipe}-{objective}-{config.digest(checked)}"
     _use_compilation_cache()
 
     from tqdm.contrib.logging import logging_redirect_tqdm

@@ -1,6 +1,8 @@
 """The base config: every key, with its default and meaning. Files in `configs/` list their differences from it."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -8,7 +10,7 @@ import ml_collections
 
 from ripo_jax import fields, objectives
 from ripo_jax.errors import UserError
-from ripo_jax.fields import Count, NonNegative, Positive, PositiveShare, Share, Whole
+from ripo_jax.fields import Count, NonNegative, Positive, PositiveShare, Seconds, Share, Whole
 from ripo_jax.objectives import registry
 from ripo_jax.tasks.problem import AnswerFormat
 
@@ -29,7 +31,7 @@ class Task:
     require_think: bool = False  # the answer counts only after </think>
     require_finished: bool = False  # an answer cut off by the length limit scores 0
     workers: Count = 2  # grading processes
-    timeout_s: Positive = 10.0  # for grading one answer
+    timeout_s: Seconds = 10.0  # for grading one answer
     memory_gb: Positive = 4.0  # for one grading process, on Linux
 
 
@@ -52,6 +54,7 @@ class Train:
     minibatch_prompts: Count = 16  # groups per update; it must divide rollout.prompts
     microbatch_tokens: Count | None = None  # per device, for memory only; none: 512 on a CPU, else 8192
     learning_rate: NonNegative = 1e-6
+    critic_learning_rate: NonNegative = 1e-5  # for PPO
     warmup_steps: Whole = 0
     weight_decay: NonNegative = 0.01
     grad_clip: Positive | None = 1.0  # on the global norm
@@ -147,5 +150,14 @@ def experiment(config: Config) -> dict[str, Any]:
     return {key: value for key, value in config.flat().items() if not {key, key.split(".")[0]} & _OPERATIONAL}
 
 
+def digest(config: Config) -> str:
+    """A short name for the experiment. Keys at their defaults are left out, so a release that adds keys keeps it."""
+    defaults = Config().flat() | flatten({"objective": objectives.defaults(config.objective["name"])})
+    changed = {key: value for key, value in experiment(config).items() if defaults.get(key) != value}
+    return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
+
+
 def _resolved(objective: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(objective.get("name"), str):
+        raise UserError("objective.name is not set.")
     return {"name": objective["name"], **registry.parameters(objectives.make(**objective))}

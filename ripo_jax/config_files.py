@@ -1,14 +1,14 @@
 """Reads a config file, and applies the overrides of a command line."""
 
 import runpy
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 
 import ml_collections
 
 from ripo_jax import config
-from ripo_jax.errors import UserError, unknown
+from ripo_jax.errors import UserError, blamed_on, unknown
+from ripo_jax.objectives import registry
 
 # In an installed package the recipes are inside it; in a checkout they are beside it.
 _BUNDLED = (Path(__file__).parent / "configs", Path(__file__).parent.parent / "configs")
@@ -26,6 +26,8 @@ def load(spec: str, overrides: Mapping[str, str]) -> config.Config:
         if not isinstance(target, dict):
             raise unknown("section", section, (name for name, value in values.items() if isinstance(value, dict)))
         target[field] = text
+    if changed := {key.removeprefix("objective.") for key in overrides if key.startswith("objective.")}:
+        values["objective"] = registry.without_unused(values["objective"], changed)
     return config.check(values)
 
 
@@ -41,14 +43,9 @@ def _find(name: str) -> Path:
 def recipe(name: str, objective: str = "") -> ml_collections.ConfigDict:
     """What a config file, or the bundled config of this name, returns. Another config can start from it."""
     path = _find(name)
-    try:
+    with blamed_on(path):
         get_config = runpy.run_path(str(path)).get("get_config")
         values = get_config and (get_config(objective) if objective else get_config())
-    except UserError:
-        raise
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
     if not isinstance(values, ml_collections.ConfigDict):
         raise UserError(f"{path} must define get_config(objective), which returns a ConfigDict.")
     return values

@@ -18,6 +18,8 @@ class Answer:
 class Group:
     """One prompt and its graded answers."""
 
+    problem: int  # its index in the training set
     prompt: np.ndarray  # [p] int32
     answers: list[Answer]
     rewards: np.ndarray  # [G] float32
+    levels: np.ndarray  # [G] int, as in `objectives.Batch`

@@ -1,7 +1,10 @@
 """The error for mistakes that a user can mend."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -14,3 +17,16 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
     hint = f" Did you mean {close[0]}?" if close else ""
     return UserError(f"Unknown {kind} {name!r}.{hint}\nKnown: {', '.join(known)}.")
+
+
+@contextlib.contextmanager
+def blamed_on(path: Path, hint: str = "") -> Iterator[None]:
+    """Turns an exception from running a user's Python file into a `UserError` that names the line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place, cause = f"{path}, line {lines[-1]}" if lines else path, str(error).partition("\n")[0]
+        raise UserError(f"{place}: {type(error).__name__}: {cause}\n{hint}".rstrip()) from error

@@ -23,6 +23,7 @@ Positive = Annotated[float, Range("a number above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Range("a number from 0", lambda x: x >= 0)]
 Share = Annotated[float, Range("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 PositiveShare = Annotated[float, Range("a number above 0 and at most 1", lambda x: 0 < x <= 1)]
+Seconds = Annotated[float, Range("a number above 0 and at most 86400", lambda x: 0 < x <= 86400)]
 AboveOne = Annotated[float, Range("a number above 1", lambda x: x > 1)]
 
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", types.NoneType: "none"}

@@ -33,8 +33,9 @@ class ModelFiles:
             try:
                 return Path(huggingface_hub.hf_hub_download(self.path, name, revision=self.revision))
             except errors.EntryNotFoundError as error:
-                # Mirrors answer with a bare 404, and with no connection the cache is all there is.
-                if _status(error) not in (404, None):
+                # Mirrors answer with a bare 404. A lost connection is no proof that the file does not exist.
+                known = huggingface_hub.try_to_load_from_cache(self.path, name, revision=self.revision) is not None
+                if not (known or _status(error) == 404 or huggingface_hub.is_offline_mode()):
                     raise
                 return None
 
@@ -79,5 +80,5 @@ def _explained(failure: str) -> Iterator[None]:
         cause = f"HTTP {status}" if status else str(error).partition("\n")[0].rstrip(".")
         raise UserError(
             f"{failure} ({cause}).\nCheck the spelling and the connection, log in with `hf auth login` "
-            "if it is gated or private, or give the path of a local copy."
+            "if it is gated or private, or give the path of a local copy. HF_HUB_OFFLINE=1 uses the cache alone."
         ) from error

@@ -40,6 +40,11 @@ def sampler_mesh(mesh: Mesh, tensor: int) -> Mesh:
     return Mesh(np.reshape(mesh.devices, (-1, 1, tensor)), MESH_AXES, axis_types=_AUTO)
 
 
+def device_memory(mesh: Mesh) -> int | None:
+    """The bytes that JAX may use on one accelerator; None on a CPU."""
+    return (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit")
+
+
 def ways(mesh: Mesh | AbstractMesh, axis: str) -> int:
     """Into how many parts the mesh cuts a logical axis."""
     return math.prod(mesh.shape[name] for name in RULES[axis])

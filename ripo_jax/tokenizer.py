@@ -1,6 +1,7 @@
 """Text to token ids and back, from `tokenizer.json` or a SentencePiece model."""
 
 import itertools
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from ripo_jax import chat
 from ripo_jax.errors import UserError
 from ripo_jax.hub import ModelFiles
 
+_log = logging.getLogger(__name__)
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -108,7 +110,9 @@ def _codec(files: ModelFiles, settings: dict[str, Any]) -> _Json | _SentencePiec
 def _template_source(files: ModelFiles, settings: dict[str, Any]) -> str:
     if path := files.find("chat_template.jinja"):
         return path.read_text(encoding="utf-8-sig")
-    source = settings.get("chat_template") or chat.PLAIN
+    if not (source := settings.get("chat_template")):
+        _log.info("%s has no chat template, so prompts get the plain format.", files.path)
+        return chat.PLAIN
     if isinstance(source, list):
         return {entry["name"]: entry["template"] for entry in source}.get("default", source[0]["template"])
     return source

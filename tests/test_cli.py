@@ -6,7 +6,7 @@ import sys
 import needs
 import pytest
 
-from ripo_jax import cli, config_files
+from ripo_jax import cli, config_files, objectives, sharding
 from ripo_jax.models import weights
 
 
@@ -35,6 +35,8 @@ def test_the_maths_recipe_trains_and_resumes_from_the_command_line(model_dir, tm
         ("--config.trian.learning_rate=1", "Did you mean train"),
         ("--config.train=1", "train is a section"),
         ("--config.objective.tau=5", "objective.tau"),
+        ("--config.objective.micro_groups=3", "must divide a mini-batch's 4 groups"),
+        ("--config=quickstart:nothing", "Known: ripo, disco, disco_b, grpo, .*trpa, ppo"),
         ("--config.steps=1.5", "steps must be a whole number"),
         ("--config.train.learning_rate=nan", "train.learning_rate must be a number"),
         ("--config.rollout.temperature=0", "rollout.temperature must be a number above 0"),
@@ -58,6 +60,57 @@ def test_a_mistake_is_explained_before_weights_load(argument, message, model_dir
     with pytest.raises(SystemExit, match=message) as stop:
         cli.main(["--config=quickstart", f"--config.model.path={model_dir}", argument])
     assert len(str(stop.value).splitlines()) <= 3 and not list(tmp_path.iterdir())
+
+
+def test_a_model_that_cannot_fit_is_refused(model_dir, monkeypatch):
+    monkeypatch.setattr(sharding, "device_memory", lambda mesh: 50_000)
+    with pytest.raises(SystemExit, match="Use a smaller model, or more devices"):
+        cli.main(["--config=quickstart", f"--config.model.path={model_dir}"])
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f(logp, batch):\n    return logp.summ()", "own.py, line 2: AttributeError"),
+        ("def f(logp, batch):\n    return (logp - batch.ref_logp).sum()", "needs_reference = True"),
+        ("def f(logp, batch):\n    return logp", "must return a scalar loss"),
+        ("def f(logp, batch, width):\n    pass", "width needs a default"),
+        ("def f(logp, batch, state=0):\n    return logp.sum(), {}, 0.5", "must be like the default"),
+        ("def g(logp, batch):\n    pass", "defines no function f"),
+    ],
+)
+def test_a_fault_in_an_own_objective_shows_before_weights_load(source, message, model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(weights, "load")
+    (tmp_path / "own.py").write_text(source)
+    with pytest.raises(SystemExit, match=message):
+        cli.main(["--config=quickstart:own.py:f", f"--config.model.path={model_dir}"])
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "ripo_qwen", "ripo_llama", "disco_r1", "ppo_gsm8k"])
+def test_every_recipe_takes_every_objective(recipe):
+    assert [config_files.load(f"{recipe}:{name}", {}).objective["name"] for name in objectives.NAMES] == list(
+        objectives.NAMES
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("ripo_qwen:grpo", {"agg": "token_mean", "dual_clip": 3, "kl_coef": 0}),
+        ("ripo_llama:dapo", {"eps_high": 0.28, "dynamic_sampling": True, "overlong_factor": 1}),
+        ("disco_r1:grpo", {"agg": "seq_mean", "dual_clip": None, "kl_coef": 0.001, "entropy_coef": 0}),
+        ("disco_r1:grpo_er", {"kl_coef": 0.001, "entropy_coef": 0.001}),
+        ("disco_r1:dapo", {"dynamic_sampling": False, "overlong_buffer": 1024}),
+        ("ppo_gsm8k", {"advantage": "gae", "dual_clip": 3, "agg": "token_mean"}),
+    ],
+)
+def test_each_paper_s_baselines_have_its_settings(spec, expected):
+    assert expected.items() <= config_files.load(spec, {}).objective.items()
+
+
+def test_switching_a_part_off_drops_the_recipe_s_settings_for_it():
+    assert "overlong_buffer" not in config_files.load("disco_r1:dapo", {"objective.overlong_factor": "0"}).objective
 
 
 def test_a_fault_in_a_config_file_names_its_line(tmp_path):

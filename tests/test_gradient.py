@@ -13,13 +13,14 @@ import tiny
 import twins
 from hypothesis import strategies as st
 
-from ripo_jax import objectives
+from ripo_jax import config, objectives
 from ripo_jax.episodes import Answer, Group
 from ripo_jax.models import head, weights
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.training.gradient import Gradient
+from ripo_jax.training.critic import Critic
+from ripo_jax.training.gradient import Gradient, to_batch
 from ripo_jax.training.packing import MicroBatch, Packer
-from ripo_jax.training.passes import Passes, Scores
+from ripo_jax.training.passes import Passes, Scores, read_scores
 
 LIMIT, TEMPERATURE = 40, 0.8
 PROMPT_LENGTHS = [1, 9, 5, 14]
@@ -29,6 +30,9 @@ CASES = [
     *((name, {}) for name in objectives.NAMES),
     ("grpo", {"kl_coef": 0.1, "entropy_coef": 0.05}),
     ("disco", {"score": "ratio", "tau": 0.2, "kl": "k3", "beta": 10}),
+    ("clip_cov", {"rate": 0.02, "cov_low": 0.1}),
+    ("ripo", {"micro_groups": 2, "tis_cap": 2}),
+    ("disco", {"radius": 0.01, "micro_groups": 2}),
     ("disco", {"delta": 10}),  # slack, so uniform groups are skipped
 ]
 
@@ -42,8 +46,8 @@ def make_groups(prompt_lengths, lengths, rewards):
         return Answer(rng.integers(tiny.VOCAB, size=n), np.zeros(n, "f"), np.zeros(n, "f"), sampled, n < LIMIT)
 
     return [
-        Group(rng.integers(tiny.VOCAB, size=size), [answer(n) for n in group], np.array(reward, "f"))
-        for size, group, reward in zip(prompt_lengths, lengths, rewards, strict=True)
+        Group(q, rng.integers(tiny.VOCAB, size=size), [answer(n) for n in group], reward, 2 - reward.astype(int))
+        for q, (size, group, reward) in enumerate(zip(prompt_lengths, lengths, np.array(rewards, "f"), strict=True))
     ]
 
 
@@ -67,6 +71,12 @@ def shifted(model, size):
     return jax.tree.map(lambda w: w + size * rng.normal(size=w.shape).astype("f"), model)
 
 
+def extras(old_logp):
+    """What PPO, Clip-Cov and truncated importance weights need."""
+    values, gap = np.random.default_rng(2).normal(size=(2, 4, 4, LIMIT)).astype("f")
+    return {"values": values, "key": jax.random.key(3), "sampler_logp": old_logp + gap}
+
+
 def unsplit(objective, model, old, groups, mask_truncated=False):
     mask = np.zeros((4, 4, LIMIT), bool)
     for q, g in np.ndindex(4, 4):
@@ -75,8 +85,10 @@ def unsplit(objective, model, old, groups, mask_truncated=False):
     (old_logp, _), (ref_logp, _) = plain_scores(old, groups), plain_scores(shifted(old, -0.02), groups)
     (logp, entropy), pull_back = jax.vjp(lambda model: plain_scores(model, groups), model)
 
+    batch = objectives.Batch(old_logp, mask, np.array(REWARDS, "f"), ref_logp, max_len=LIMIT, **extras(old_logp))
+
     def loss(logp, entropy):
-        return objective(logp, objectives.Batch(old_logp, mask, np.array(REWARDS, "f"), ref_logp, entropy))[0]
+        return objective(logp, batch.replace(entropy=entropy))[0]
 
     value, cotangents = jax.jit(jax.value_and_grad(loss, (0, 1)))(logp, entropy)
     return value, pull_back(list(cotangents))[0]
@@ -84,16 +96,22 @@ def unsplit(objective, model, old, groups, mask_truncated=False):
 
 @functools.cache
 def passes(arch, mesh, dtype=jnp.float32):
-    return Passes(arch, tiny.mesh(*mesh), dtype, head.Distribution(tiny.VOCAB, TEMPERATURE))
+    return Passes(
+        arch, tiny.mesh(*mesh), dtype, functools.partial(read_scores, head.Distribution(tiny.VOCAB, TEMPERATURE))
+    )
 
 
 def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_truncated=False, dtype=jnp.float32):
     place = functools.partial(jax.device_put, device=weights.shardings(model.arch, tiny.mesh(*mesh)))
     packer = Packer(mesh[0] * mesh[1], tokens, 14, LIMIT)
-    gradient = Gradient(objective, passes(model.arch, mesh, dtype), packer, mask_truncated)
+    gradient = Gradient(objective, passes(model.arch, mesh, dtype), packer)
+    batch = to_batch(groups, LIMIT, mask_truncated)
+    wanted = {k: x for k, x in extras(batch.old_logp).items() if k != "sampler_logp" or objective.tis_cap}
+    batch = gradient.prepare(batch.replace(**wanted))
     reference = place(shifted(old, -0.02)) if objective.needs_reference else None
-    minibatch = gradient.minibatch(groups, None if dtype == jnp.float32 else place(old), reference)
-    return jax.device_get(gradient(place(model), minibatch, moved=model is not old))
+    minibatch = gradient.minibatch(groups, batch, None if dtype == jnp.float32 else place(old), reference)
+    grads, report = jax.device_get(gradient(place(model), minibatch, moved=model is not old))
+    return grads, report.metrics
 
 
 def assert_same_gradient(actual, expected):
@@ -111,10 +129,11 @@ def old(model_dir):
 def test_every_objective_gives_the_unsplit_gradient_on_four_devices(old, name, params):
     objective, groups, model = objectives.make(name, **params), sampled_by(old), shifted(old, 0.03)
     loss, expected = unsplit(objective, model, old, groups)
-    grads, metrics = accumulated(objective, model, old, groups, (1, 2, 2))
+    grads, metrics = accumulated(objective, model, old, groups, (1, 2, 2), tokens=80)
     assert_same_gradient(grads, expected)
     np.testing.assert_allclose(metrics["loss"], loss, rtol=1e-4, atol=1e-6)
-    assert metrics.get("hinge_active", "delta" not in params) == ("delta" not in params)
+    if name.startswith("disco"):
+        assert (metrics["hinge_active"] > 0) == ("delta" not in params)
 
 
 @pytest.mark.parametrize("name", ["ripo", "disco"])
@@ -143,11 +162,32 @@ def test_in_bfloat16_the_trainer_s_own_old_log_probs_give_a_ratio_of_one(old):
 
 
 def test_uniform_groups_are_skipped_and_the_gap_is_still_measured(old):
-    gradient = Gradient(objectives.make("ripo"), passes(old.arch, (1, 1, 1)), Packer(1, 64, 14, LIMIT), False)
-    assert gradient.minibatch(sampled_by(old)).active.sum(1).tolist() == [4, 4, 0, 4]
+    gradient = Gradient(objectives.make("ripo"), passes(old.arch, (1, 1, 1)), Packer(1, 64, 14, LIMIT))
+    batch = gradient.prepare(to_batch(sampled_by(old), LIMIT, False))
+    assert gradient.minibatch(sampled_by(old), batch).active.sum(1).tolist() == [4, 4, 0, 4]
     all_wrong = make_groups(PROMPT_LENGTHS, LENGTHS, np.zeros((4, 4)))  # and sampler log-probs of 0
-    grads, metrics = gradient(old, gradient.minibatch(all_wrong), moved=False)
+    grads, metrics = accumulated(objectives.make("ripo"), old, old, all_wrong)
     assert metrics["logp_gap"] > 1 and not any(leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+def test_the_critic_starts_from_the_policy_and_gives_the_unsplit_gradient(old, model_dir):
+    mesh, groups = tiny.mesh(1, 2, 2), sampled_by(old)
+    critic = Critic(old.arch, mesh, jnp.float32, Packer(2, 80, 14, LIMIT), config.Train(), 0.2)
+    start = critic.from_policy(tiny.load(model_dir, mesh))
+    assert start.named_weights()["gate"].addressable_shards[0].data.shape == (2, 32, 16)
+    chex.assert_trees_all_equal(jax.device_get(start.layers.weights), jax.device_get(old.layers.weights))
+
+    def plain_values(model):
+        pairs = [(group.prompt, answer.tokens) for group in groups for answer in group.answers]
+        tokens, source = twins.padded(*zip(*pairs, strict=True), LIMIT)
+        return twins.logits(model, tokens)[np.arange(16)[:, None], source, 0].reshape(4, 4, LIMIT)
+
+    before, after, batch = shifted(start, 0.05), shifted(start, 0.07), to_batch(groups, LIMIT, False)
+    values = np.asarray(critic.values(before, groups, batch))
+    np.testing.assert_allclose(values, batch.mask * plain_values(jax.device_get(before)), atol=1e-5)
+    batch = objectives.make("ppo").prepare(batch.replace(values=values))
+    expected = jax.grad(lambda model: objectives.value_loss(plain_values(model), batch, 0.2))(jax.device_get(after))
+    assert_same_gradient(jax.device_get(critic.gradient(after, groups, batch)[0]), expected)
 
 
 def test_with_every_answer_masked_the_gradient_is_zero(old):
@@ -186,11 +226,17 @@ def test_a_shared_prompt_is_packed_once():
     assert [micro.tokens.shape for micro in Packer(1, 512, 50, LIMIT).pack(groups, np.ones((2, 8), bool))] == [(1, 128)]
 
 
+def test_one_long_answer_does_not_make_the_other_rows_long():
+    groups = make_groups([10] * 16, [[100] * 7 + [810 if q == 5 else 100] for q in range(16)], np.zeros((16, 8)))
+    lengths = [micro.tokens.shape[1] for micro in Packer(1, 256, 24, 1000).pack(groups, np.ones((16, 8), bool))]
+    assert lengths[0] == 896 and max(lengths[1:]) == 256
+
+
 def test_a_long_row_never_holds_its_logits_or_its_attention_matrix():
     arch = Architecture.from_config(tiny.CONFIG | {"vocab_size": 151_936})
     mesh, length = tiny.mesh(), 16_384
     model, scores = weights.abstract(arch, mesh), Scores(*[jax.ShapeDtypeStruct((1, 1, length), jnp.float32)] * 2)
     micro = MicroBatch(*[jax.ShapeDtypeStruct((1, length), jnp.int32)] * 6)
-    program = Passes(arch, mesh, jnp.float32, head.Distribution(151_669))._backward
+    program = Passes(arch, mesh, jnp.float32, functools.partial(read_scores, head.Distribution(151_669)))._backward
     compiled = program.lower(lambda s, _: jnp.sum(s.logp + s.entropy), model, model, micro, scores, None).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**30  # the logits are 9.3 GiB, the attention 4 GiB a layer

@@ -25,6 +25,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]).encode()
         else:
             body = self.server.files.get(path.replace("/resolve/main", "").replace(f"/resolve/{COMMIT}", ""), 404)
+        if body is None:
+            return  # the connection drops
         status, body = (body, b"") if isinstance(body, int) else (200, body)
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
@@ -45,10 +47,13 @@ def python(model_dir, tmp_path):
     """Runs Python with the stand-in as its Hub, since the client reads its address on import."""
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     files = {
-        f"/me/{repo}/{file.name}": file.read_bytes() for repo in ("tiny", "locked") for file in model_dir.iterdir()
+        f"/me/{repo}/{file.name}": file.read_bytes()
+        for repo in ("tiny", "locked", "flaky")
+        for file in model_dir.iterdir()
     }
     server.files = files | {
         "/me/locked/generation_config.json": 403,
+        "/me/flaky/tokenizer_config.json": None,
         "/datasets/me/sums/README.md": b"",
         "/datasets/me/sums/data/train-0.jsonl": ROW % b"first",
         "/datasets/me/sums/data/train-1.jsonl": ROW % b"second",
@@ -80,6 +85,7 @@ def test_a_model_is_fetched_and_then_works_offline(python):
     code += "print(f.revision, tokenizer.Tokenizer(f).stop_ids)"
     assert python("-c", code % "tiny").stdout == python("-c", code % "tiny", offline="1").stdout == f"{COMMIT} (1, 2)\n"
     assert "Could not fetch generation_config.json of me/locked (HTTP 403)" in python("-c", code % "locked").stderr
+    assert "Could not fetch tokenizer_config.json of me/flaky" in python("-c", code % "flaky").stderr
 
 
 def test_data_sets(python):

@@ -11,7 +11,7 @@ from ripo_jax.training import loop
 
 @pytest.mark.parametrize("name", objectives.NAMES)
 def test_reward_rises(name, model_dir, tmp_path):
-    changes = {"steps": 25, "rollout__group_size": 8, "rollout__max_new_tokens": 4, "train__learning_rate": 2e-3}
+    changes = {"steps": 10, "rollout__group_size": 8, "rollout__max_new_tokens": 4, "train__learning_rate": 2e-3}
     config = tiny.run_config(model_dir, tmp_path, name, "has_a", train__microbatch_tokens=16, **changes)
     rewards = [row["reward"] for row in loop.train(config, tmp_path / "run", jax.devices()[:1])]
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3, rewards

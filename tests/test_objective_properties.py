@@ -13,19 +13,29 @@ from ripo_jax import objectives
 
 SHAPE = (3, 4, 5)
 SEEDS = st.integers(0, 2**31)
-pytestmark = pytest.mark.parametrize("name", objectives.NAMES)
+VARIANTS = {
+    "clip_cov": objectives.make("clip_cov", rate=1),  # so that it draws every candidate, and nothing is left to chance
+    "disco graded": objectives.make("disco", graded=True),
+    "disco radius": objectives.make("disco", radius=0.1, kl="k3", beta=1),
+    "disco clipped": objectives.make("disco", score="clipped_ratio", kl_reg=0.1),
+    "ripo equation": objectives.make("ripo", floor=None, ceiling=None, dual_clip=None, beta_low=0.5, beta_high=1),
+}
+pytestmark = pytest.mark.parametrize("name", sorted({*objectives.NAMES, *VARIANTS}))
 
 
 @functools.cache
 def evaluate(name):
-    return jax.jit(jax.value_and_grad(lambda logp, batch: objectives.make(name)(logp, batch)[0]))
+    objective = VARIANTS.get(name) or objectives.make(name)
+    return jax.jit(jax.value_and_grad(lambda logp, batch: objective(logp, batch)[0]))
 
 
 def random_batch(seed):
     rng = np.random.default_rng(seed)
     old, noise = -rng.exponential(2, SHAPE).astype("f"), 0.3 * rng.normal(size=(2, *SHAPE)).astype("f")
     mask = (rng.random(SHAPE) < 0.7) | (np.arange(5) == 2)
-    return old + noise[0], objectives.Batch(old, mask, rng.integers(2, size=SHAPE[:2]).astype("f"), old + noise[1])
+    return old + noise[0], objectives.Batch(
+        old, mask, rng.integers(2, size=SHAPE[:2]).astype("f"), old + noise[1], entropy=-old, values=noise[1], max_len=6
+    )
 
 
 @hypothesis.given(seed=SEEDS, junk=st.sampled_from([np.nan, -np.inf, np.inf, 7.0]))

@@ -57,6 +57,7 @@ def test_an_instruction_is_added_once(tmp_path):
         ("a.jsonl", LINES + '{"prompt": "x"}', "line 3: no column named .*answer"),
         ("a.jsonl", '{"prompt": null, "answer": 1}', "line 1: the prompt must be text"),
         ("a.jsonl", LINES.encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", '{"prompt": "x\\ud83d", "answer": 1}', "line 1: the prompt has half"),
         ("a.jsonl", "", "has no problems"),
         ("a.parquet", LINES, "Could not read"),
         ("a.xlsx", LINES, "cannot read .xlsx"),
@@ -65,6 +66,11 @@ def test_an_instruction_is_added_once(tmp_path):
 def test_a_bad_file_is_explained(name, content, message, tmp_path):
     with pytest.raises(UserError, match=message):
         read(tmp_path / name, content)
+
+
+def test_a_worked_solution_in_gsm8k_s_style_gives_its_final_answer(tmp_path):
+    row = {"question": "How many?", "answer": "It is 2 * 600.\n#### 1,200"}
+    assert pairs(read(tmp_path / "a.jsonl", json.dumps(row))) == [("How many?", "1200")]
 
 
 def test_arithmetic_is_right():

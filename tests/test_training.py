@@ -11,7 +11,7 @@ import pytest
 import tiny
 
 from ripo_jax.errors import UserError
-from ripo_jax.training import checkpoints, loop, optimizer
+from ripo_jax.training import loop, optimizer
 from ripo_jax.training.run_folder import RunFolder
 
 ONE = jax.devices()[:1]
@@ -22,10 +22,10 @@ def settings(model_dir, tmp_path):
     return lambda *args, **changes: tiny.run_config(model_dir, tmp_path, *args, **changes)
 
 
-def stored(workdir, step, model_dir):
-    like = optimizer.abstract_state(tiny.load(model_dir).arch, tiny.mesh())
-    with checkpoints.Checkpoints(workdir / "checkpoints", checkpoints.config.Checkpoint()) as saved:
-        return saved.restore(step, like)
+def stored(workdir, step, item="weights"):
+    """An item of a checkpoint, read by orbax alone."""
+    with ocp.StandardCheckpointer() as reader:
+        return jax.device_get(reader.restore(workdir / "checkpoints" / str(step) / item))
 
 
 def rollouts(workdir, step):
@@ -62,9 +62,10 @@ def test_what_a_run_stores(settings, model_dir, tmp_path):
     assert (record["data"]["problems"], record["data"]["overlong"]) == (8, 2)  # 807+5 and 801+8, thrice
     epoch = [answer["prompt"] for step in (1, 2) for answer in rollouts(run, step)[::4]][:8]
     assert len(set(epoch)) == 8
-    assert stored(run, 5, model_dir).count == 10
-    with ocp.StandardCheckpointer() as reader:
-        assert "head" not in reader.metadata(run / "checkpoints/5/weights").item_metadata.tree
+    assert stored(run, 5, "optimizer")["count"] == 10 and "head" not in stored(run, 5)
+
+    loop.train(settings(steps=6, rollout__max_prompt_tokens=16, train__warmup_steps=4, checkpoint__keep=1), run, ONE)
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["2", "4", "6"]
 
 
 @pytest.mark.parametrize("objective", ["ripo", "disco"])
@@ -74,8 +75,10 @@ def test_four_devices_give_the_answers_and_the_gradient_of_one(objective, settin
     loop.train(settings(objective, mesh__fsdp=2, mesh__tensor=2, rollout__tensor=2, **changes), tmp_path / "four")
     assert rollouts(tmp_path / "one", 1) == rollouts(tmp_path / "four", 1)
     # After one update Adam's first moment is a tenth of the gradient.
-    one, four = (jax.tree.map(lambda m: 10 * m, stored(tmp_path / run, 1, model_dir).mu) for run in ("one", "four"))
-    assert np.abs(one.embedding[...]).max() > 1e-2
+    one, four = (
+        jax.tree.map(lambda m: 10 * m, stored(tmp_path / run, 1, "optimizer")["mu"]) for run in ("one", "four")
+    )
+    assert np.abs(one["embedding"]).max() > 1e-2
     chex.assert_trees_all_close(one, four, atol=1e-5, rtol=0)
 
 
@@ -105,8 +108,16 @@ def test_each_declared_shape_compiles_once(resumed, settings, tmp_path, caplog, 
         assert 0 < len(programs) == len(set(programs)) <= shapes
 
 
-def test_a_resumed_run_repeats_an_unbroken_one(settings, model_dir, tmp_path, monkeypatch):
-    config = settings(steps=5, checkpoint__every=2, train__warmup_steps=4)
+@pytest.mark.parametrize(
+    ("objective", "changes", "items"),
+    [
+        ("dcpo", {"objective__kl_coef": 0.5, "objective__dynamic_sampling": True}, ["objective"]),
+        ("ppo", {}, ["critic_weights", "critic_optimizer"]),
+    ],
+)
+def test_a_resumed_run_repeats_an_unbroken_one(objective, changes, items, settings, tmp_path, monkeypatch):
+    """The first also needs the reference that it began with, and its place in the data after surplus prompts."""
+    config = settings(objective, steps=5, checkpoint__every=2, train__warmup_steps=4, **changes)
     unbroken = loop.train(config, tmp_path / "unbroken", ONE)
 
     def interrupt(self, metrics, rows, log=RunFolder.log):
@@ -120,7 +131,13 @@ def test_a_resumed_run_repeats_an_unbroken_one(settings, model_dir, tmp_path, mo
         patch.setattr(RunFolder, "log", interrupt)
         loop.train(config, tmp_path / "broken", ONE)
     assert timeless(loop.train(config, tmp_path / "broken", ONE)) == timeless(unbroken)
-    chex.assert_trees_all_equal(*(stored(tmp_path / run, 5, model_dir) for run in ("broken", "unbroken")))
+    for item in ["weights", "optimizer", *items]:
+        chex.assert_trees_all_equal(*(stored(tmp_path / run, 5, item) for run in ("broken", "unbroken")))
+    (aside,) = (tmp_path / "broken/superseded").iterdir()
+    assert json.loads((aside / "metrics.jsonl").read_text())["step"] == 3
+    if objective == "dcpo":
+        assert stored(tmp_path / "broken", 5, "objective")["visits"].sum() == 5 * 4
+        assert max(row["sampling_rounds"] for row in unbroken) > 1 and unbroken[-1]["kl_ref"] > 1e-4
 
 
 def test_a_run_is_extended_but_not_turned_into_another(settings, tmp_path):
@@ -137,6 +154,9 @@ def test_a_run_is_extended_but_not_turned_into_another(settings, tmp_path):
         loop.train(config, run, ONE)
     extended = loop.train(settings(steps=3, train__microbatch_tokens=64), run, ONE)
     assert extended[:2] == first and [row["step"] for row in extended] == [1, 2, 3]
+    (run / "config.json").unlink()
+    with pytest.raises(UserError, match="no config.json"):
+        loop.train(settings(steps=4), run, ONE)
 
 
 def test_bad_gradients_are_counted_and_repeats_stop_the_run(settings, tmp_path, monkeypatch):
@@ -156,8 +176,63 @@ def test_bad_gradients_are_counted_and_repeats_stop_the_run(settings, tmp_path, 
 
 @pytest.mark.parametrize(
     ("objective", "reward", "message"),
-    [("ripo", "broken", "ZeroDivisionError"), ("disco", "length", "objective.threshold")],
+    [
+        ("ripo", "broken", "ZeroDivisionError"),
+        ("disco", "length", "objective.threshold"),
+        ("dapo", "never", "needs 4 groups with both right and wrong answers, but found 0 among 40"),
+    ],
 )
 def test_unusable_rewards_stop_the_run(objective, reward, message, settings, tmp_path):
     with pytest.raises(UserError, match=message):
-        loop.train(settings(objective, reward), tmp_path / "run", ONE)
+        loop.train(settings(objective, reward, task__require_finished=True), tmp_path / "run", ONE)
+
+
+def test_a_failed_grading_gets_the_lowest_reward(settings, tmp_path):
+    (row,) = loop.train(settings("disco", "signed", steps=1), tmp_path / "run", ONE)
+    failed = [answer["reward"] for answer in rollouts(tmp_path / "run", 1) if answer["status"] == "error"]
+    assert failed and failed == [-1] * row["grading_errors"]
+
+
+def test_steps_and_seeds_draw_afresh_and_the_sampled_ids_are_trained_on(settings, tmp_path):
+    """The tokens a, b would be encoded again as the one token ab, which would show as a gap."""
+    groups = []
+    for seed in (0, 1):
+        config = settings(
+            seed=seed, steps=4, train__learning_rate=0, train__minibatch_prompts=4, objective__entropy_coef=1
+        )
+        (tmp_path / "problems.jsonl").write_text('{"prompt": "1+1"}')
+        assert all(row["logp_gap"] < 1e-4 for row in loop.train(config, tmp_path / str(seed), ONE))
+        groups += [rollouts(tmp_path / str(seed), step) for step in (1, 2, 3, 4)]
+    assert len({tuple(answer["response"] for answer in answers) for answers in groups}) == 8
+    tokens_if_split = [
+        (len(a["response"].replace("<s>", "_")) + a["finished"], a) for answers in groups for a in answers
+    ]
+    assert any("ab" in a["response"] and n == a["length"] for n, a in tokens_if_split)
+
+
+def test_dynamic_sampling_trains_on_the_first_mixed_groups(settings, tmp_path):
+    (row,) = loop.train(settings("dapo", "has_a", steps=1), tmp_path / "run", ONE)
+    answers = rollouts(tmp_path / "run", 1)
+    rewards = np.reshape([answer["reward"] for answer in answers], (-1, 4))
+    assert len(rewards) == 4 * row["sampling_rounds"] > 4 and row["reward"] == rewards.mean()
+    assert [a["group"] for a in answers[::4] if a["kept"]] == np.flatnonzero(np.ptp(rewards, axis=1))[:4].tolist()
+    assert row["groups_by_success"][0] == row["groups_by_success"][4] == 0
+
+
+def test_an_own_objective_has_parameters_entropies_and_state(settings, tmp_path):
+    source = """
+def loss(logp, batch, bonus=0.5, state={"updates": 0}):
+    entropy = batch.entropy.sum() / batch.mask.sum()
+    return -bonus * entropy, {"mine": entropy, "seen": state["updates"]}, {"updates": state["updates"] + 1}
+"""
+    (tmp_path / "own.py").write_text(source)
+    name, run = f"{tmp_path}/own.py:loss", tmp_path / "run"
+    loop.train(settings(name, steps=2, objective__bonus=2), run, ONE)
+    metrics = loop.train(settings(name, steps=6, objective__bonus=2), run, ONE)
+    assert [update["seen"] for row in metrics for update in row["updates"]] == list(range(12))
+    assert metrics[0]["loss"] == pytest.approx(-2 * metrics[0]["mine"])
+    assert metrics[-1]["entropy"] > metrics[0]["entropy"] + 0.05
+    assert json.loads((run / "config.json").read_text())["objective_source"] == source
+    (tmp_path / "own.py").write_text(source.replace("-bonus", "bonus"))
+    with pytest.raises(UserError, match="objective's file"):
+        loop.train(settings(name, steps=7, objective__bonus=2), run, ONE)

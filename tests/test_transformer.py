@@ -74,6 +74,14 @@ def test_logits_and_greedy_tokens_match_transformers(family, tmp_path):
     compare_with_transformers(tiny.write_model(tmp_path, **FAMILIES[family]), prompts, (99,), 1e-4)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_those_recorded_from_transformers(family, tmp_path):
+    """So that the model is checked where torch is not installed. These are the logits at the last of 70 positions."""
+    recorded = json.loads((needs.ROOT / "tests/data/logits.json").read_text())
+    logits = our_logits(tiny.load(tiny.write_model(tmp_path, **FAMILIES[family])), np.array([recorded["tokens"]]))
+    np.testing.assert_allclose(logits[0, -1], recorded["logits"][family], atol=1e-4)
+
+
 def test_the_real_smollm_matches_transformers():
     tokenizer = Tokenizer(ModelFiles(str(needs.smollm())))
     questions = ["Why is the sky blue? Explain it to a child.", "Compute 17 + 25."]

@@ -12,12 +12,12 @@ from ripo_jax.hub import ModelFiles
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
 
-TOKENS = ["<s>", "</s>", "<end>", *"0123456789+= ab\n"]
+TOKENS = ["<s>", "</s>", "<end>", *"0123456789+= ab\n", "ab"]
 BOS, EOS, END = 0, 1, 2
 VOCAB = len(TOKENS)
 CONFIG = {
     "model_type": "qwen2",
-    "vocab_size": 24,  # five spare rows
+    "vocab_size": 24,  # four spare rows
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -37,6 +37,12 @@ def parity(response, problem):
 
 def length(response, problem):
     return len(response)
+
+def signed(response, problem):
+    return {0: -1, 1: 1, 2: 1}[len(response) % 4]
+
+def never(response, problem):
+    return 0
 
 def broken(response, problem):
     return 1 / 0
@@ -59,7 +65,7 @@ def write_model(folder, **changes):
     (folder / "config.json").write_text(json.dumps(settings))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END]}))
     safetensors.numpy.save_file(random_tensors(settings), folder / "model.safetensors")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(TOKENS)}, []))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(TOKENS)}, [("a", "b")]))
     tokenizer.add_special_tokens(TOKENS[:3])
     tokenizer.decoder = tokenizers.decoders.Fuse()
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -48,6 +48,7 @@ class Architecture:
     out_bias: bool
     qk_norm: bool
     tied: bool
+    critic: bool = False  # the head gives one value, and not a logit for each token
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":

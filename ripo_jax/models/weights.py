@@ -74,7 +74,9 @@ def table(arch: Architecture) -> dict[str, Weight]:
     if arch.qk_norm:
         for name in "qk":
             weights[f"{name}_norm"] = layered(f"self_attn.{name}_norm.weight", head_scale)
-    if not arch.tied:
+    if arch.critic:
+        weights["head"] = Weight((), (Dim(None, 1), scale), stacked=False)
+    elif not arch.tied:
         weights["head"] = single("lm_head.weight", vocab, embed)
     return weights
 

@@ -6,7 +6,9 @@
 Axes: Q groups (prompts), G answers in a group, T tokens.
 """
 
-from ripo_jax.objectives.base import Batch, Objective
+from ripo_jax.objectives.base import Objective
+from ripo_jax.objectives.batch import Batch
+from ripo_jax.objectives.critic import value_loss
 from ripo_jax.objectives.registry import NAMES, defaults, make
 
-__all__ = ["NAMES", "Batch", "Objective", "defaults", "make"]
+__all__ = ["NAMES", "Batch", "Objective", "defaults", "make", "value_loss"]

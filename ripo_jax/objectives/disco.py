@@ -5,73 +5,127 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from ripo_jax.errors import UserError
 from ripo_jax.fields import NonNegative, Positive
-from ripo_jax.objectives import advantages, divergences
+from ripo_jax.objectives import advantages, divergences, dro
 from ripo_jax.objectives.averages import mean
-from ripo_jax.objectives.base import Batch, Metrics, Objective
+from ripo_jax.objectives.base import Metrics, Objective, require_two_values
+from ripo_jax.objectives.batch import Batch
 
-_DEFAULT_TAU = {"log_likelihood": 10.0, "ratio": 1.0}
+Tau = jax.Array | float | None
+
+
+def ranking(scores: jax.Array, positive: jax.Array, negative: jax.Array, tau: Tau) -> jax.Array:
+    """J_q for one group, from [G] arrays. It is 0 if the group lacks either kind of answer."""
+    return jnp.where(
+        positive.any() & negative.any(), mean(scores, positive) - dro.soft_maximum(scores, negative, tau), 0
+    )
+
+
+def graded_ranking(scores: jax.Array, rewards: jax.Array, present: jax.Array, tau: Tau) -> jax.Array:
+    """J_q for any rewards: each answer is ranked against those below it, weighted by how far below they are.
+
+    This is ripo_jax's own extension. For two-valued rewards it equals `ranking`.
+    """
+    gaps = jnp.where(present[:, None] & present, jax.nn.relu(rewards[:, None] - rewards), 0)
+    against = jax.vmap(dro.soft_maximum, (None, 0, None))(scores, gaps, tau)
+    return jnp.sum(dro.normalised(gaps.sum(1)) * (scores - against))
 
 
 @dataclasses.dataclass(frozen=True)
 class Disco(Objective):
     """With a score s for each answer, and D an estimate of KL(old ‖ current) over every token of the mini-batch:
 
-    J_q = mean over positives of s − τ·log(mean over negatives of exp(s/τ)), or 0 if group q lacks either kind
+    J_q = mean over positives of s − τ·log(mean over negatives of exp(s/τ))
     L = −mean over groups of J_q + (β/2)·[D − δ]₊²
 
     `tau=None` is DisCO-b, the limit τ → ∞, where the second term is the negatives' mean score. β is the released
     code's; the paper writes β·[D − δ]₊². That code takes the hinge per micro-batch, and reports a surrogate value.
     """
 
-    score: Literal["log_likelihood", "ratio"] = "log_likelihood"
-    tau: Positive | Literal["default"] | None = "default"  # 10 for the log-likelihood, 1 for the ratio
+    score: Literal["log_likelihood", "ratio", "clipped_ratio"] = "log_likelihood"
+    eps_low: NonNegative = 0.2
+    eps_high: NonNegative = 0.2
+    tau: Positive | Literal["default"] | None = "default"  # 10 for the log-likelihood, 1 for a ratio
     kl: Literal["k1", "k3"] = "k1"
     delta: NonNegative = 1e-4
     beta: NonNegative = 1000.0
+    kl_reg: NonNegative | None = None  # kl_reg·D in place of the constraint
     threshold: float | None = None  # rewards above it are positive; two-valued rewards need none
+    graded: bool = False  # see `graded_ranking`
+    radius: Positive | None = None  # see `dro.tau_for_radius`
 
-    def group(self, logp: jax.Array, group: Batch, threshold: jax.Array | float) -> jax.Array:
-        """J_q, for one group."""
-        per_token = logp if self.score == "log_likelihood" else divergences.ratio(logp, group.old_logp)
-        scores = mean(per_token, group.mask, axis=-1)
-        positive = group.present & (group.rewards > threshold)
-        negative = group.present & ~positive
-        tau = _DEFAULT_TAU[self.score] if self.tau == "default" else self.tau
-        against = mean(scores, negative) if tau is None else _soft_maximum(scores, negative, tau)
-        return jnp.where(positive.any() & negative.any(), mean(scores, positive) - against, 0)
+    def scores(self, logp: jax.Array, group: Batch, positive: jax.Array) -> jax.Array:
+        """s for one group, [G]."""
+        x = logp if self.score == "log_likelihood" else divergences.ratio(logp, group.old_logp)
+        if self.score == "clipped_ratio":
+            x = jnp.select(self._cuts(x, positive), [1 - self.eps_low, 1 + self.eps_high], x)
+        return mean(x, group.mask, axis=-1)
 
     def loss(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, Metrics]:
-        threshold, defined = self._threshold(batch)
-        ranking = mean(jax.vmap(self.group, (0, 0, None))(logp, batch, threshold), batch.present.any(-1))
+        positive, negative = self._split(batch)
+        scores, mixed = jax.vmap(self.scores)(logp, batch.groups(), positive), positive.any(-1) & negative.any(-1)
+        tau: Tau = (10.0 if self.score == "log_likelihood" else 1.0) if self.tau == "default" else self.tau
+        metrics = {}
+        if self.radius and tau is not None:
+            tau = metrics["tau"] = dro.tau_for_radius(scores, negative & mixed[:, None], self.radius, tau)
+        if self.graded:
+            per_group = jax.vmap(graded_ranking, (0, 0, 0, None))(scores, batch.rewards, batch.present, tau)
+        else:
+            per_group = jax.vmap(ranking, (0, 0, 0, None))(scores, positive, negative, tau)
+        objective = mean(per_group, batch.present.any(-1))
+
         x = logp - batch.old_logp
         divergence = mean(-x if self.kl == "k1" else divergences.k3(x), batch.mask)
-        excess = jax.nn.relu(divergence - self.delta)
-        loss = (-ranking + self.beta / 2 * excess**2) * jnp.where(defined, 1, jnp.nan)
-        return loss, {"ranking": ranking, "constraint_kl": divergence, "hinge_active": (excess > 0).astype(x.dtype)}
+        if self.kl_reg is None:
+            penalty = self.beta / 2 * jax.nn.relu(divergence - self.delta) ** 2
+            metrics["hinge_active"] = (divergence > self.delta).astype(x.dtype)
+        else:
+            penalty = self.kl_reg * divergence
+
+        effective = mean(jax.vmap(dro.effective_count, (0, 0, None))(scores, negative, tau), mixed)
+        metrics |= {"ranking": objective, "constraint_kl": divergence, "effective_negatives": effective}
+        return (penalty - objective) * self._nan_if_undefined(batch, positive), metrics
+
+    def _split(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """Positives and negatives. For graded rewards the negatives are all answers below their group's best."""
+        if self.graded:
+            positive = batch.rewards >= jax.vmap(advantages.extremes)(batch.rewards, batch.present)[1][:, None]
+        else:
+            lowest = advantages.extremes(batch.rewards, batch.present)[0]
+            positive = batch.rewards > (lowest if self.threshold is None else self.threshold)
+        return batch.present & positive, batch.present & ~positive
+
+    def _cuts(self, ratio: jax.Array, positive: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return ~positive[..., None] & (ratio < 1 - self.eps_low), positive[..., None] & (ratio > 1 + self.eps_high)
+
+    def _nan_if_undefined(self, batch: Batch, positive: jax.Array) -> jax.Array | float:
+        """Under `jit`, `check_rewards` cannot raise. Rewards that it would refuse then make the loss NaN."""
+        if self.graded or self.threshold is not None:
+            return 1.0
+        return jnp.where(advantages.is_mixed(batch.rewards, positive), jnp.nan, 1.0)
+
+    def clipped(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        if self.score != "clipped_ratio":
+            return super().clipped(logp, batch)
+        positive, negative = self._split(batch)
+        low, high = self._cuts(divergences.ratio(logp, batch.old_logp), positive)
+        mixed = (positive.any(-1) & negative.any(-1))[:, None, None]
+        return low & mixed, high & mixed
+
+    def unused(self) -> set[str]:
+        unused = super().unused() | (set() if self.score == "clipped_ratio" else {"eps_low", "eps_high"})
+        unused |= set() if self.kl_reg is None else {"delta", "beta"}
+        unused |= {"threshold"} if self.graded else set()
+        return unused | ({"radius"} if self.tau is None else set())
 
     def check_rewards(self, rewards: ArrayLike) -> None:
-        if self.threshold is None and len(values := np.unique(rewards)) > 2:
-            raise UserError(
-                f"DisCO splits answers into right and wrong, but these rewards take {len(values)} values from "
-                f"{values[0]:g} to {values[-1]:g}. Set objective.threshold: rewards above it count as right."
-            )
+        if self.threshold is None and not self.graded:
+            fix = "Set objective.threshold, above which a reward is right, or objective.graded=true."
+            require_two_values(rewards, "DisCO", fix)
 
-    def _threshold(self, batch: Batch) -> tuple[jax.Array | float, jax.Array | bool]:
-        """The threshold, and whether it is defined. Under `jit` nothing can be raised, so there the loss is NaN."""
-        if self.threshold is not None:
-            return self.threshold, True
-        lowest, highest = advantages.extremes(batch.rewards, batch.present)
-        if not isinstance(lowest, jax.core.Tracer):
-            self.check_rewards(batch.rewards[batch.present])
-        return lowest, ~(batch.present & (lowest < batch.rewards) & (batch.rewards < highest)).any()
-
-
-def _soft_maximum(x: jax.Array, where: jax.Array, tau: float) -> jax.Array:
-    """τ·log(mean(exp(x/τ))) over the chosen entries, written so that it loses no precision at a large τ."""
-    top = jax.lax.stop_gradient(jnp.where(where, x, x.min()).max())
-    return top + tau * jnp.log1p(mean(jnp.expm1(jnp.where(where, x - top, 0) / tau), where))
+    def __post_init__(self) -> None:
+        if self.graded and (self.radius or self.score == "clipped_ratio"):
+            raise UserError("objective.graded has no fixed negatives, which radius and score=clipped_ratio need.")

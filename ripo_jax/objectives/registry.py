@@ -1,29 +1,43 @@
 """The objectives by name."""
 
 import dataclasses
+from collections.abc import Container, Mapping
 from typing import Any
 
 from ripo_jax import fields
 from ripo_jax.errors import UserError, unknown
+from ripo_jax.objectives import own
 from ripo_jax.objectives.base import Objective
 from ripo_jax.objectives.clipped import Clipped
 from ripo_jax.objectives.disco import Disco
+from ripo_jax.objectives.gpg import Gpg
+from ripo_jax.objectives.trpa import Trpa
 
 _PRESETS: dict[str, Objective] = {
     "ripo": Clipped(clip="ripo", dual_clip=3.0, agg="token_mean"),
     "disco": Disco(),
     "disco_b": Disco(tau=None),
     "grpo": Clipped(),
+    "grpo_er": Clipped(kl_coef=0.001, entropy_coef=0.001),
+    "dapo": Clipped(eps_high=0.28, dual_clip=10.0, agg="token_mean", overlong_factor=1.0, dynamic_sampling=True),
+    "dr_grpo": Clipped(advantage="group_centred", agg="fixed_len"),
+    "dcpo": Clipped(advantage="smoothed", clip="dcpo", eps_low=0.16, dual_clip=10.0),
+    "gspo": Clipped(ratio="sequence", eps_low=3e-4, eps_high=4e-4),
+    "gmpo": Clipped(ratio="geometric", clip="log"),
+    "gppo": Clipped(eps_high=0.28, beta_low=1.0, beta_high=1.0, dual_clip=10.0, agg="token_mean"),
+    "clip_cov": Clipped(eps_low=1.0, eps_high=1.0, rate=2e-4, agg="token_mean"),
+    "gpg": Gpg(dynamic_sampling=True, min_mixed=0.5),
+    "trpa": Trpa(),
+    "ppo": Clipped(advantage="gae", eps_low="default", eps_high="default", dual_clip=3.0, agg="token_mean"),
+    "ripo_disco": Clipped(advantage="balanced", clip="ripo", dual_clip=3.0),
 }
 NAMES = tuple(_PRESETS)
 
 
 def make(name: str, **params: Any) -> Objective:
-    """The objective `name`, with any of its parameters changed. One that would have no effect is an error."""
-    if name not in _PRESETS:
-        raise unknown("objective", name, NAMES)
-    preset = _PRESETS[name]
-    objective = fields.build(type(preset), dataclasses.asdict(preset) | params, "objective.")
+    """The objective `name` or `file.py:function`, with any parameters changed. One with no effect is an error."""
+    preset = _preset(name)
+    objective = _changed(preset, params)
     for key in sorted(objective.unused()):
         if getattr(objective, key) != getattr(preset, key):
             raise UserError(f"objective.{key} has no effect here. {name} takes: {', '.join(parameters(objective))}.")
@@ -38,3 +52,21 @@ def parameters(objective: Objective) -> dict[str, Any]:
 def defaults(name: str) -> dict[str, Any]:
     """The parameters of the objective `name`, with their default values."""
     return parameters(make(name))
+
+
+def without_unused(section: Mapping[str, Any], keep: Container[str]) -> dict[str, Any]:
+    """A config's objective, less the parameters that no longer apply now that those in `keep` have been changed."""
+    unused = _changed(_preset(section["name"]), {k: v for k, v in section.items() if k != "name"}).unused()
+    return {key: value for key, value in section.items() if key in keep or key not in unused}
+
+
+def _preset(name: str) -> Objective:
+    if ":" in name:
+        return own.load(name)
+    if name not in _PRESETS:
+        raise unknown("objective", name, [*NAMES, "FILE.py:FUNCTION"])
+    return _PRESETS[name]
+
+
+def _changed(preset: Objective, params: Mapping[str, Any]) -> Objective:
+    return fields.build(type(preset), {**dataclasses.asdict(preset), **params}, "objective.")

@@ -13,7 +13,6 @@ from ripo_jax.models.architecture import Architecture
 from ripo_jax.rollout.scheduler import fewest_pages, pages_for
 
 _CPU_CACHE_BYTES = 2**31
-_TRAINER_BYTES_PER_PARAMETER = 12  # float32 weights and two Adam moments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +42,16 @@ def choose(
     *,
     answers: int,
     max_tokens: int,
+    resident_bytes: int = 0,
     slots: int | None = None,
     tensor: int | None = None,
     cache_tokens: int | None = None,
 ) -> Sizes:
-    """Sizes for `answers` a step. They depend on the devices' total memory, not on what is free, so they repeat."""
-    device = mesh.devices.flat[0]
-    memory = None if device.platform == "cpu" else device.memory_stats()["bytes_limit"]
+    """Sizes for `answers` a step, beside a trainer that holds `resident_bytes` a parameter.
+
+    They depend on the devices' total memory and not on what is free, so a resumed run gets the same.
+    """
+    memory = sharding.device_memory(mesh)
     width, parameters = jnp.dtype(dtype).itemsize, weights.count(arch)
     if tensor is None:
         divisors = [n for n in range(1, mesh.size + 1) if mesh.size % n == 0]
@@ -62,7 +64,7 @@ def choose(
     if cache_tokens is None:
         room: float = _CPU_CACHE_BYTES / mesh.size
         if memory:
-            trainer = parameters * _TRAINER_BYTES_PER_PARAMETER / (mesh.size // mesh.shape["data"])
+            trainer = parameters * resident_bytes / (mesh.size // mesh.shape["data"])
             room = 0.8 * memory - trainer - parameters * width / tensor
         kv_heads = arch.kv_heads if arch.kv_heads % tensor else arch.kv_heads // tensor
         pages = max(fewest, int(room // (2 * arch.layers * page_size * kv_heads * arch.head_dim * width)))

@@ -36,6 +36,7 @@ class Grader:
         if reward.name != "math" and not Path(path).expanduser().is_file():
             cause = f"there is no file {path}" if path else "it must be math or file.py:function"
             raise UserError(f"task.reward is {reward.name!r}, but {cause}.")
+        self.source = Path(path).expanduser().read_bytes().decode(errors="replace") if path else None
         self._workers = [_Worker(reward) for _ in range(workers)]
         self._threads = concurrent.futures.ThreadPoolExecutor(workers)
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()

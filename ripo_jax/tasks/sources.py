@@ -16,6 +16,7 @@ from ripo_jax.tasks.problem import AnswerFormat, Problem
 
 BOX_INSTRUCTION = "Let's think step by step and output the final answer within \\boxed{}."
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _PROMPT_COLUMNS = ("prompt", "problem", "question")
 _ANSWER_COLUMNS = ("reward_model", "answer", "final_answer", "ground_truth")
 
@@ -34,6 +35,7 @@ def _hub_file(repo: str, name: str) -> Callable[[], files.Rows]:
 _KNOWN = {
     "arithmetic": _Known(arithmetic.rows, "last_number"),
     "dapo_math_17k": _Known(_hub_file("BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet"), "answer_line"),
+    "gsm8k": _Known(_hub_file("openai/gsm8k", "main/train-00000-of-00001.parquet"), "boxed", BOX_INSTRUCTION),
     "deepscaler": _Known(
         _hub_file("agentica-org/DeepScaleR-Preview-Dataset", "deepscaler.json"), "boxed", BOX_INSTRUCTION
     ),
@@ -124,6 +126,8 @@ def _messages(prompt: Any, instruction: str) -> list[dict[str, str]]:
     messages = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
     if not messages or messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
         raise UserError("the prompt is empty, or its last message is not the user's.")
+    if any(_SURROGATE.search(message["content"]) for message in messages):
+        raise UserError("the prompt has half of a UTF-16 surrogate pair, as when an emoji is cut in two.")
     if instruction and instruction not in messages[-1]["content"]:
         messages[-1]["content"] += f" {instruction}"
     return messages
@@ -142,4 +146,5 @@ def _text(value: Any) -> str:
         return format(decimal.Decimal(repr(value)).normalize(), "f")
     if isinstance(value, dict | list):
         return json.dumps(value, default=str)
-    return str(value).strip()
+    _, marker, final = str(value).rpartition("\n#### ")  # GSM8K's answers are worked solutions that end so
+    return (final.replace(",", "") if marker else final).strip()

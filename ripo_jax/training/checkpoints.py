@@ -2,35 +2,31 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from ripo_jax import config
 from ripo_jax.errors import UserError
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.training.optimizer import State
+from ripo_jax.training.state import Progress, RunState
 
 FORMAT_VERSION = 1
 
 
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    step: int = 0  # steps finished
-    position: int = 0  # prompts used
-    bad_updates: int = 0  # non-finite gradients in a row
-
-
 class Checkpoints:
-    """A step's folder has `weights`, `optimizer` and `progress`. Arrays go by name, and any mesh reads them."""
+    """Arrays are stored by name, so any mesh can read them. `_by_name` lists the items of a step's folder."""
 
-    def __init__(self, folder: Path, settings: config.Checkpoint) -> None:
+    def __init__(self, folder: Path, settings: config.Checkpoint, milestones: Sequence[int] = ()) -> None:
         self._settings = settings
         self._saved_at = time.monotonic()
         policies: list[Any] = [ocp.checkpoint_managers.LatestN(settings.keep)]
-        if settings.keep_every:
-            policies.append(ocp.checkpoint_managers.EveryNSteps(settings.keep_every))
+        policies += [ocp.checkpoint_managers.EveryNSteps(period) for period in milestones]
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.AnyPreservationPolicy(policies), cleanup_tmp_directories=True
         )
@@ -41,8 +37,10 @@ class Checkpoints:
         by_timer = minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes
         return by_timer or any(period and step % period == 0 for period in (every, milestone))
 
-    def save(self, state: State, progress: Progress) -> None:
+    def save(self, state: RunState, progress: Progress) -> None:
         """Returns once the arrays have left the devices; the files are written in the background."""
+        if progress.step <= (self._manager.latest_step() or 0):
+            return
         items = {name: ocp.args.StandardSave(tree) for name, tree in _by_name(state).items()}
         record = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **dataclasses.asdict(progress)})
         self._manager.save(progress.step, args=ocp.args.Composite(progress=record, **items), force=True)
@@ -58,12 +56,18 @@ class Checkpoints:
             raise UserError(f"Checkpoint {step} was written by a newer ripo_jax. Upgrade to open it.")
         return Progress(**record)
 
-    def restore(self, step: int, like: State) -> State:
-        """The state at `step`, sharded as the abstract state `like` says."""
+    def restore(self, step: int, like: RunState) -> RunState:
+        """The state at `step`, shaped and sharded as `like` is."""
         items = self._restore(step, **{name: ocp.args.StandardRestore(tree) for name, tree in _by_name(like).items()})
-        trees = (items["weights"], items["optimizer"]["mu"], items["optimizer"]["nu"])
-        model, mu, nu = (Transformer(like.model.arch, tree) for tree in trees)
-        return State(model, mu, nu, items["optimizer"]["count"])
+
+        def learner(prefix: str, like: State) -> State:
+            optimizer = items[f"{prefix}optimizer"]
+            trees = (items[f"{prefix}weights"], optimizer["mu"], optimizer["nu"])
+            model, mu, nu = (Transformer(like.model.arch, tree) for tree in trees)
+            return State(model, mu, nu, optimizer["count"])
+
+        kept = jax.tree.map_with_path(lambda path, _: items["objective"][_name(path)], like.objective)
+        return RunState(learner("", like.policy), like.critic and learner("critic_", like.critic), kept)
 
     def _restore(self, step: int, **items: Any) -> Any:
         try:
@@ -81,6 +85,16 @@ class Checkpoints:
         self._manager.close()  # waits for a save in progress
 
 
-def _by_name(state: State) -> dict[str, Any]:
-    moments = {"mu": state.mu.named_weights(), "nu": state.nu.named_weights(), "count": state.count}
-    return {"weights": state.model.named_weights(), "optimizer": moments}
+def _by_name(state: RunState) -> dict[str, Any]:
+    items: dict[str, Any] = {}
+    for prefix, learner in (("", state.policy), ("critic_", state.critic)):
+        if learner:
+            moments = {"mu": learner.mu.named_weights(), "nu": learner.nu.named_weights(), "count": learner.count}
+            items |= {f"{prefix}weights": learner.model.named_weights(), f"{prefix}optimizer": moments}
+    if kept := {_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(state.objective)}:
+        items["objective"] = kept
+    return items
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="-") or "state"

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,76 +10,100 @@ import numpy as np
 
 from ripo_jax.episodes import Group
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.objectives import Batch, Objective, divergences
+from ripo_jax.objectives import Batch, Objective, diagnostics, divergences
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import Metrics
 from ripo_jax.training.packing import Packer
 from ripo_jax.training.passes import Passes, Scores
 
 
+def to_batch(groups: Sequence[Group], max_new_tokens: int, mask_truncated: bool) -> Batch:
+    """The groups as arrays, with the sampler's log-probs as the old ones and its entropies as the current ones."""
+    shape = (len(groups), len(groups[0].answers), max_new_tokens)
+    logp, entropy, mask = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape, bool)
+    for q, g in np.ndindex(shape[:2]):
+        answer = groups[q].answers[g]
+        where = (q, g, slice(len(answer.tokens)))
+        logp[where], entropy[where] = answer.logp, answer.entropy
+        mask[where] = answer.sampled & (answer.finished or not mask_truncated)
+    arrays: dict[str, Any] = {"old_logp": logp, "sampler_logp": logp, "entropy": entropy, "mask": mask}
+    for field, name in (("rewards", "rewards"), ("levels", "levels"), ("problems", "problem")):
+        arrays[field] = np.array([getattr(group, name) for group in groups])
+    return Batch(**arrays, max_len=max_new_tokens)
+
+
 @dataclasses.dataclass(frozen=True)
 class MiniBatch:
     groups: Sequence[Group]
     batch: Batch
-    sampled: Scores  # the sampler's own log-probs and entropies
     active: np.ndarray  # [Q, G] answers that may matter to the loss
 
 
+class Report(NamedTuple):
+    metrics: Metrics
+    fractions: diagnostics.Fractions
+    state: Any  # the objective's, after this update
+
+
 class Gradient:
-    def __init__(self, objective: Objective, passes: Passes, packer: Packer, mask_truncated: bool) -> None:
-        self._objective, self._passes, self._packer, self._mask_truncated = objective, passes, packer, mask_truncated
+    def __init__(self, objective: Objective, passes: Passes, packer: Packer) -> None:
+        self._objective, self._passes, self._packer = objective, passes, packer
+        self.prepare = jax.jit(objective.prepare)
         self._idle = jax.jit(objective.idle)
         self._cotangents = jax.jit(jax.grad(self._loss))
-        self._report = jax.jit(self._metrics)
+        self._report = jax.jit(self._measure)
 
     def minibatch(
-        self, groups: Sequence[Group], old_policy: Transformer | None = None, reference: Transformer | None = None
+        self,
+        groups: Sequence[Group],
+        batch: Batch,
+        old_policy: Transformer | None = None,
+        reference: Transformer | None = None,
     ) -> MiniBatch:
-        """The arrays of some groups. The old log-probs are the sampler's, unless `old_policy` scores them."""
-        shape = (len(groups), len(groups[0].answers), self._packer.max_new_tokens)
-        logp, entropy, mask = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(shape, bool)
-        for q, g in np.ndindex(shape[:2]):
-            answer = groups[q].answers[g]
-            where = (q, g, slice(len(answer.tokens)))
-            logp[where], entropy[where] = answer.logp, answer.entropy
-            mask[where] = answer.sampled & (answer.finished or not self._mask_truncated)
-        sampled = Scores(jnp.asarray(logp), jnp.asarray(entropy))
-        batch = Batch(sampled.logp, jnp.asarray(mask), jnp.asarray(np.stack([group.rewards for group in groups])))
+        """Completes some groups' part of a prepared batch with the log-probs of the models that are given."""
         active = _or_first(~np.asarray(self._idle(batch)), np.asarray(batch.present))
         for field, model in (("old_logp", old_policy), ("ref_logp", reference)):
             if model is not None:
-                scores = self._passes.forward(model, self._packer.pack(groups, active), sampled)
+                scores = self._passes.forward(model, self._packer.pack(groups, active), _unmoved(batch))
                 batch = batch.replace(**{field: scores.logp})
-        return MiniBatch(groups, batch, sampled, active)
+        return MiniBatch(groups, batch, active)
 
-    def __call__(self, model: Transformer, minibatch: MiniBatch, moved: bool) -> tuple[Transformer, Metrics]:
+    def __call__(self, model: Transformer, minibatch: MiniBatch, moved: bool) -> tuple[Transformer, Report]:
         """`moved` says whether the weights have changed since the answers were drawn."""
-        groups, batch, active = minibatch.groups, minibatch.batch, minibatch.active
-        scores = minibatch.sampled._replace(logp=batch.old_logp)
+        groups, active = minibatch.groups, minibatch.active
+        batch = self._passes.replicate(minibatch.batch)
+        scores = _unmoved(batch)
         if self._objective.separable:
             grads, scores = self._passes.backward(self._loss, model, self._packer.pack(groups, active), scores, batch)
-            return grads, self._report(scores, scores, minibatch.sampled, batch, active)
+            return grads, self._report(scores, scores, batch, active)
 
         if moved:
             scores = self._passes.forward(model, self._packer.pack(groups, active), scores)
         cotangents = self._cotangents(scores, batch)
         needed = _or_first(np.any([np.asarray(x) != 0 for x in cotangents], axis=(0, -1)), active)
         grads, seen = self._passes.backward(_linear, model, self._packer.pack(groups, needed), scores, cotangents)
-        return grads, self._report(scores, seen, minibatch.sampled, batch, active if moved else needed)
+        return grads, self._report(scores, seen, batch, active if moved else needed)
 
     def _loss(self, scores: Scores, batch: Batch) -> jax.Array:
         return self._objective(scores.logp, batch.replace(entropy=scores.entropy))[0]
 
-    def _metrics(self, used: Scores, seen: Scores, sampled: Scores, batch: Batch, scored: jax.Array) -> Metrics:
-        """The loss where its gradient was taken, and how far the model is from the sampler on the `scored` answers."""
-        loss, metrics = self._objective(used.logp, batch.replace(entropy=used.entropy))
+    def _measure(self, used: Scores, seen: Scores, batch: Batch, scored: jax.Array) -> Report:
+        """The loss at the scores `used` for its gradient, and how far the model is from the sampler where `scored`."""
+        batch = batch.replace(entropy=used.entropy)
+        (loss, metrics), weights = jax.value_and_grad(self._objective, has_aux=True)(used.logp, batch)
         mask = batch.mask & scored[..., None]
-        return {
+        metrics = metrics | {
             "loss": loss,
             "kl": mean(divergences.k3(seen.logp - batch.old_logp), mask),
-            "logp_gap": jnp.where(mask, jnp.abs(seen.logp - sampled.logp), 0).max(),
-            **metrics,
+            "logp_gap": jnp.where(mask, jnp.abs(seen.logp - batch.required("sampler_logp")), 0).max(),
         }
+        fractions = diagnostics.by_probability(self._objective, seen.logp, batch, scored)
+        state = self._objective.next_state(used.logp, batch)
+        return Report(metrics, fractions | diagnostics.by_success(weights, batch), state)
+
+
+def _unmoved(batch: Batch) -> Scores:
+    return Scores(batch.old_logp, batch.required("entropy"))
 
 
 def _linear(scores: Scores, cotangents: Scores) -> jax.Array:

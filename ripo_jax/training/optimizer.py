@@ -1,6 +1,6 @@
 """AdamW on sharded float32 weights, with clipping and a guard against non-finite gradients."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +20,17 @@ class State(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # updates applied
 
 
-def abstract_state(arch: Architecture, mesh: Mesh) -> State:
-    model = weights.abstract(arch, mesh)
-    return State(model, model, model, jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh)))  # type: ignore[arg-type]
-
-
 class Optimizer:
     def __init__(self, arch: Architecture, mesh: Mesh, weight_decay: float, grad_clip: float | None) -> None:
         self._weight_decay, self._grad_clip = weight_decay, grad_clip
-        self._abstract = abstract_state(arch, mesh)
-        placed = jax.tree.map(lambda leaf: leaf.sharding, self._abstract)
+        model: Any = weights.abstract(arch, mesh)
+        count: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
+        self.abstract = State(model, model, model, count)  # shapes and shardings
+        placed = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
         self._apply = jax.jit(self._step, donate_argnums=0, out_shardings=(placed, sharding.replicated(mesh)))
 
     def init(self, model: Transformer) -> State:
-        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), self._abstract[1:])
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), self.abstract[1:])
         return State(model, *zeros)
 
     def apply(self, state: State, grads: Transformer, learning_rate: float) -> tuple[State, jax.Array]:

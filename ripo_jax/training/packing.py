@@ -5,6 +5,7 @@ out; its first is predicted from the prompt's last position, which its group sha
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,10 @@ class _Row:
     inputs: int = 0
     targets: int = 0
 
+    @property
+    def answers(self) -> list[tuple[int, int]]:
+        return [(q, g) for q, members in self.members.items() for g in members]
+
 
 @dataclasses.dataclass(frozen=True)
 class Packer:
@@ -40,32 +45,41 @@ class Packer:
     max_prompt_tokens: int
     max_new_tokens: int
 
-    @property
+    @functools.cached_property
     def lengths(self) -> list[int]:
         """Every row length that `pack` can give."""
-        lengths = {_round_up(self.row_tokens * quarters / 4) for quarters in (1, 2, 3, 4)}
-        longest = _round_up(self.max_prompt_tokens + self.max_new_tokens)
-        while max(lengths) < longest:
-            lengths.add(min(2 * max(lengths), longest))
-        return sorted(lengths)
+        usual = {_round_up(self.row_tokens * quarters / 4) for quarters in range(1, 5)}
+        long = {_round_up((self.max_prompt_tokens + self.max_new_tokens) * eighths / 8) for eighths in range(1, 9)}
+        return sorted(usual | {length for length in long if length > max(usual)})
 
     def pack(self, groups: Sequence[Group], wanted: np.ndarray) -> list[MicroBatch]:
-        """The answers that `wanted` [Q, G] marks. The last micro-batch is as short as it can be while spread evenly."""
-        answers = [(int(q), int(g)) for q, g in np.argwhere(wanted)]
-        if not answers:
-            return []
-        longest = max(len(groups[q].prompt) + len(groups[q].answers[g].tokens) for q, g in answers)
-        length = next(n for n in self.lengths if n >= max(longest, self.row_tokens))
-        rows = _fill(groups, answers, length)
-        batches = [(rows[i : i + self.rows], length) for i in range(0, len(rows), self.rows)]
+        """The answers that `wanted` [Q, G] marks. Each micro-batch is as short as it can be while spread evenly."""
+        need = {
+            (q, g): len(groups[q].prompt) + len(groups[q].answers[g].tokens) for q, g in np.argwhere(wanted).tolist()
+        }
+        batches = []
+        while need:
+            length = self._length_for(max(need.values()))
+            rows = _fill(groups, list(need), length)
+            # Long rows are kept only for the answers that need them, with whatever fills the room beside those.
+            urgent = [any(self._length_for(need[a]) == length for a in row.answers) for row in rows]
+            rows = [row for _, row in sorted(zip(urgent, rows, strict=True), key=lambda pair: not pair[0])]
+            for first in range(0, sum(urgent), self.rows):
+                chosen = rows[first : first + self.rows]
+                batches.append(self._arrays(groups, *self._shortest(groups, chosen, length)))
+                for answer in (answer for row in chosen for answer in row.answers):
+                    del need[answer]
+        return batches
 
-        rest = [(q, g) for row in batches[-1][0] for q, members in row.members.items() for g in members]
+    def _length_for(self, tokens: int) -> int:
+        return next(length for length in self.lengths if length >= max(tokens, self.row_tokens))
+
+    def _shortest(self, groups: Sequence[Group], rows: list[_Row], length: int) -> tuple[list[_Row], int]:
         for shorter in (n for n in self.lengths if n < length):
-            rows = _fill(groups, rest, shorter)
-            if len(rows) <= self.rows and all(max(row.inputs, row.targets) <= shorter for row in rows):
-                batches[-1] = (rows, shorter)
-                break
-        return [self._arrays(groups, rows, length) for rows, length in batches]
+            spread = _fill(groups, [answer for row in rows for answer in row.answers], shorter)
+            if len(spread) <= self.rows and all(max(row.inputs, row.targets) <= shorter for row in spread):
+                return spread, shorter
+        return rows, length
 
     def _arrays(self, groups: Sequence[Group], rows: list[_Row], length: int) -> MicroBatch:
         out = MicroBatch(*(np.zeros((self.rows, length), np.int32) for _ in MicroBatch._fields))

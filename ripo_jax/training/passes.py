@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,79 +17,81 @@ from ripo_jax.training.packing import MicroBatch
 
 _CPU_ROW_WITHOUT_REMAT = 1024
 
+Out = TypeVar("Out")  # what a model says of each token: a policy's `Scores`, or a critic's values
+ReadOut = Callable[[jax.Array, jax.Array, MicroBatch], Any]  # from hidden states [rows, T, E] and the head's matrix
+
 
 class Scores(NamedTuple):
     logp: jax.Array
     entropy: jax.Array
 
 
-Loss = Callable[[Scores, Any], jax.Array]  # of the mini-batch's scores and some other arrays
+def read_scores(distribution: head.Distribution, hidden: jax.Array, matrix: jax.Array, micro: MicroBatch) -> Scores:
+    length, limit = hidden.shape[1], 128 if jax.default_backend() == "cpu" else 1024
+    chunk = next(n for n in range(min(length, limit), 0, -1) if length % n == 0)
+    count = jnp.sum(micro.destination >= 0, axis=1).max()
+    return Scores(*head.score(distribution, chunk, hidden, matrix, jnp.asarray(micro.targets), count))
 
 
 class Passes:
-    def __init__(self, arch: Architecture, mesh: Mesh, dtype: DTypeLike, distribution: head.Distribution) -> None:
-        self._mesh, self._dtype, self._distribution = mesh, dtype, distribution
-        self._on_cpu = mesh.devices.flat[0].platform == "cpu"
-        self._replicated = sharding.replicated(mesh)
-        placed = weights.shardings(arch, mesh)
+    def __init__(self, arch: Architecture, mesh: Mesh, dtype: DTypeLike, read_out: ReadOut) -> None:
+        self._mesh, self._dtype, self._read_out = mesh, dtype, read_out
+        placed, replicated = weights.shardings(arch, mesh), sharding.replicated(mesh)
         self._zeros = jax.jit(lambda model: jax.tree.map(jnp.zeros_like, model), out_shardings=placed)
-        self._forward = jax.jit(self._score, out_shardings=self._replicated)
+        self._forward = jax.jit(self._score, out_shardings=replicated)
         self._backward = jax.jit(
-            self._accumulate, static_argnums=0, donate_argnums=2, out_shardings=(placed, self._replicated)
+            self._accumulate, static_argnums=0, donate_argnums=2, out_shardings=(placed, replicated)
         )
 
-    def forward(self, model: Transformer, micros: Sequence[MicroBatch], scores: Scores) -> Scores:
-        """`scores`, with the model's own in place for the answers of `micros`."""
+    def replicate(self, arrays: Out) -> Out:
+        return jax.device_put(arrays, sharding.replicated(self._mesh))
+
+    def forward(self, model: Transformer, micros: Sequence[MicroBatch], out: Out) -> Out:
+        """`out`, with the model's own values in place for the answers of `micros`."""
+        out = self.replicate(out)
         with jax.set_mesh(self._mesh):
-            scores = jax.device_put(scores, self._replicated)
             for micro in micros:
-                scores = self._forward(model, self._place(micro), scores)
-        return scores
+                out = self._forward(model, self._place(micro), out)
+        return out
 
     def backward(
-        self, loss: Loss, model: Transformer, micros: Sequence[MicroBatch], scores: Scores, other: Any
-    ) -> tuple[Transformer, Scores]:
-        """The gradient of `loss(scores, other)` through the answers of `micros`, and what `forward` gives.
+        self,
+        loss: Callable[[Out, Any], jax.Array],
+        model: Transformer,
+        micros: Sequence[MicroBatch],
+        out: Out,
+        other: Any,
+    ) -> tuple[Transformer, Out]:
+        """The gradient of `loss(out, other)` through the answers of `micros`, and what `forward` gives.
 
         Each micro-batch evaluates the whole loss, so its denominators are the mini-batch's. The sum is exact if the
-        derivative for one answer does not depend on the scores of another.
+        derivative for one answer does not depend on the model's values for another.
         """
+        out, other = self.replicate((out, other))
         with jax.set_mesh(self._mesh):
-            scores, other = jax.device_put((scores, other), self._replicated)
             grads = self._zeros(model)
             for micro in micros:
-                grads, scores = self._backward(loss, model, grads, self._place(micro), scores, other)
-        return grads, scores
+                grads, out = self._backward(loss, model, grads, self._place(micro), out, other)
+        return grads, out
 
     def _place(self, micro: MicroBatch) -> MicroBatch:
         return jax.device_put(micro, sharding.named(self._mesh, ("rows", None), micro.tokens.shape))
 
-    def _score(self, model: Transformer, micro: MicroBatch, scores: Scores) -> Scores:
-        length = micro.tokens.shape[1]
-        remat = not self._on_cpu or length > _CPU_ROW_WITHOUT_REMAT
-        attend = attention.packed(jnp.asarray(micro.visible_until))
-        hidden, _ = model(
-            jnp.asarray(micro.tokens), jnp.asarray(micro.positions), attend, dtype=self._dtype, remat=remat
-        )
+    def _score(self, model: Transformer, micro: Any, out: Out) -> Out:
+        remat = jax.default_backend() != "cpu" or micro.tokens.shape[1] > _CPU_ROW_WITHOUT_REMAT
+        attend = attention.packed(micro.visible_until)
+        hidden, _ = model(micro.tokens, micro.positions, attend, dtype=self._dtype, remat=remat)
         hidden = sharding.constrain(jax.vmap(lambda row, source: row[source])(hidden, micro.source), "rows", None, None)
-
-        chunk = _largest_divisor(length, 128 if self._on_cpu else 1024)
-        count = jnp.sum(micro.destination >= 0, axis=1).max()
-        new = head.score(self._distribution, chunk, hidden, model.head_matrix(), jnp.asarray(micro.targets), count)
 
         def merge(old: jax.Array, new: jax.Array) -> jax.Array:
             index = old.ravel().at[micro.destination]
             return index.set(new, mode="drop", wrap_negative_indices=False).reshape(old.shape)
 
-        return Scores(*map(merge, scores, new))
+        return jax.tree.map(merge, out, self._read_out(hidden, model.head_matrix(), micro))
 
     def _accumulate(
-        self, loss: Loss, model: Transformer, grads: Transformer, micro: MicroBatch, scores: Scores, other: Any
-    ) -> tuple[Transformer, Scores]:
-        scores, pull_back = jax.vjp(functools.partial(self._score, micro=micro, scores=scores), model)
-        (new,) = pull_back(jax.grad(loss)(scores, other))
-        return jax.tree.map(jnp.add, grads, new), scores
-
-
-def _largest_divisor(n: int, limit: int) -> int:
-    return next(d for d in range(min(n, limit), 0, -1) if n % d == 0)
+        self, loss: Callable[..., jax.Array], model: Transformer, grads: Transformer, micro: Any, out: Out, other: Any
+    ) -> tuple[Transformer, Out]:
+        out, pull_back = jax.vjp(functools.partial(self._score, micro=micro, out=out), model)
+        (new,) = pull_back(jax.grad(loss)(out, other))
+        return jax.tree.map(jnp.add, grads, new), out

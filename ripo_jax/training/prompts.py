@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 class Prompt(NamedTuple):
+    number: int
     problem: Problem
     text: str  # as the model sees it
     tokens: np.ndarray
@@ -24,11 +25,12 @@ class Prompt(NamedTuple):
 
 class Prompts:
     def __init__(self, source: Source, tokenizer: Tokenizer, config: Config) -> None:
-        self._seed = config.seed
+        self._seed, self._own_reward = config.seed, config.task.reward != "math"
         limit = config.rollout.max_prompt_tokens
         texts = [tokenizer.template.prompt(problem.messages, config.task.system_prompt) for problem in source.problems]
         encoded = [np.array(tokenizer.encode_prompt(text), np.int32) for text in texts]
-        self._prompts = [p for p in map(Prompt, source.problems, texts, encoded) if len(p.tokens) <= limit]
+        fitting = [row for row in zip(source.problems, texts, encoded, strict=True) if len(row[2]) <= limit]
+        self._prompts = [Prompt(number, *row) for number, row in enumerate(fitting)]
         if not self._prompts:
             raise UserError(
                 f"Every prompt of {config.task.train} is longer than rollout.max_prompt_tokens, which is {limit}. "
@@ -45,10 +47,14 @@ class Prompts:
             *(config.task.train, *self.counts.values(), limit),
         )
 
+    def __len__(self) -> int:
+        return len(self._prompts)
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for prompt in self._prompts:
-            digest.update(json.dumps([prompt.tokens.tolist(), prompt.problem.answer]).encode())
+            extra = prompt.problem.extra if self._own_reward else None
+            digest.update(json.dumps([prompt.tokens.tolist(), prompt.problem.answer, extra], default=str).encode())
         return digest.hexdigest()
 
     def take(self, position: int, count: int) -> list[Prompt]:

@@ -1,8 +1,10 @@
 """A run's folder: its record in `config.json`, its metrics and its answers."""
 
 import dataclasses
+import datetime
 import importlib.metadata
 import json
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,7 +15,12 @@ import filelock
 from ripo_jax import config as configs
 from ripo_jax.errors import UserError
 
+_log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+_FIXED_FACTS = {
+    "data_fingerprint": "The problems of task.train, or their tokens, have",
+    "objective_source": "The objective's file, whose text is in config.json, has",
+}
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "math-verify")
 
 
@@ -32,6 +39,10 @@ class RunFolder:
         """What an earlier run of this experiment left here. Empty if it saved nothing to go on from."""
         file = self.path / "config.json"
         if not file.is_file():
+            if self._has_results():
+                raise UserError(
+                    f"{self.path} has metrics or checkpoints, but no config.json. Choose another --workdir."
+                )
             return {}
         try:
             record = json.loads(file.read_bytes())
@@ -57,25 +68,43 @@ class RunFolder:
         metrics = self.path / "metrics.jsonl"
         return (metrics.exists() and metrics.stat().st_size > 0) or any(self.path.glob("checkpoints/*"))
 
-    def begin(self, step: int, **facts: Any) -> None:
-        """Writes the record, and drops what was logged after `step`, since those steps will be run again."""
-        if self.record and self.record["data_fingerprint"] != facts["data_fingerprint"]:
-            raise UserError(
-                f"The problems of task.train, or their tokens, have changed since the run in {self.path} began.\n"
-                "Restore them to resume it, or choose another --workdir."
-            )
+    @property
+    def milestones(self) -> list[int]:
+        """Every `checkpoint.keep_every` that this run has had, so that a resume without the key deletes none."""
+        return sorted({*self.record.get("milestones", ()), self._config.checkpoint.keep_every} - {0})
+
+    def check(self, facts: Mapping[str, Any]) -> None:
+        """Compares what the config points to with what it pointed to when the run began."""
+        for fact, what in _FIXED_FACTS.items():
+            if self.record and self.record[fact] != facts[fact]:
+                raise UserError(
+                    f"{what} changed since the run in {self.path} began.\n"
+                    "Undo that to resume it, or choose another --workdir."
+                )
+        if self.record and self.record["reward_source"] != facts["reward_source"]:
+            _log.warning("The file of task.reward has changed. The run goes on with the new one.")
+
+    def begin(self, step: int, facts: Mapping[str, Any]) -> None:
+        """Writes the record, and makes way for the steps after `step`."""
         record = {
             "format_version": FORMAT_VERSION,
             "config": dataclasses.asdict(self._config),
             "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
+            "milestones": self.milestones,
             **facts,
         }
         _replace(self.path / "config.json", json.dumps(record, indent=2) + "\n")
-        _replace(self.path / "metrics.jsonl", _lines(row for row in self.metrics() if row["step"] <= step))
         (self.path / "rollouts").mkdir(exist_ok=True)
-        for file in self.path.glob("rollouts/*.jsonl"):
-            if file.stem.isdigit() and int(file.stem) > step:
-                file.unlink()
+        rows = self.metrics()
+        if later := [row for row in rows if row["step"] > step]:
+            aside = self.path / "superseded" / datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%S.%f")
+            aside.mkdir(parents=True)
+            _replace(aside / "metrics.jsonl", _lines(later))
+            for row in later:
+                if (file := self.path / "rollouts" / f"{row['step']}.jsonl").exists():
+                    file.rename(aside / file.name)
+            _log.info("%d logged steps have no checkpoint and will run again. Their logs are in %s.", len(later), aside)
+        _replace(self.path / "metrics.jsonl", _lines(row for row in rows if row["step"] <= step))
 
     def log(self, metrics: Mapping[str, Any], rollouts: list[dict[str, Any]]) -> None:
         if rollouts:
@@ -86,7 +115,9 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         """A row per step. A last line that a kill cut short is left out."""
         file = self.path / "metrics.jsonl"
-        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+        return (
+            [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1] if line.strip()] if file.exists() else []
+        )
 
     def __enter__(self) -> Self:
         try:

@@ -12,9 +12,12 @@ from ripo_jax import config
 from ripo_jax.episodes import Group
 from ripo_jax.errors import UserError
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.training.checkpoints import Progress
-from ripo_jax.training.gradient import Gradient
-from ripo_jax.training.optimizer import Optimizer, State
+from ripo_jax.objectives import Batch
+from ripo_jax.objectives.diagnostics import Fractions
+from ripo_jax.training.critic import Critic
+from ripo_jax.training.gradient import Gradient, MiniBatch
+from ripo_jax.training.optimizer import Optimizer
+from ripo_jax.training.state import Progress, RunState
 
 _log = logging.getLogger(__name__)
 _MAX_BAD_UPDATES = 3
@@ -27,23 +30,53 @@ class Updater:
     optimizer: Optimizer
     recompute_old: bool
     reference: Transformer | None
+    critic: Critic | None
 
-    def update(self, state: State, groups: list[Group], progress: Progress) -> tuple[State, Progress, dict[str, Any]]:
+    def update(
+        self, state: RunState, progress: Progress, groups: list[Group], batch: Batch, key: jax.Array
+    ) -> tuple[RunState, Progress, dict[str, Any]]:
         """Consumes `state`. `progress.step` is the number of this step, from 1."""
-        size, old_policy = self.settings.minibatch_prompts, state.model if self.recompute_old else None
-        minibatches = [
-            self.gradient.minibatch(groups[i : i + size], old_policy, self.reference)
-            for i in range(0, len(groups), size)
-        ]
-        rate = self.settings.learning_rate * min(progress.step / max(self.settings.warmup_steps, 1), 1)
-        updates, bad = [], progress.bad_updates
-        for i, minibatch in enumerate(minibatches):
-            grads, metrics = self.gradient(state.model, minibatch, moved=i > 0)
-            state, norm = self.optimizer.apply(state, grads, rate)
-            del grads  # or the next gradient would be held beside it
-            updates.append({name: float(x) for name, x in jax.device_get({"grad_norm": norm, **metrics}).items()})
-            bad = 0 if math.isfinite(norm) else _count_bad_update(bad, progress.step)
-        return state, dataclasses.replace(progress, bad_updates=bad), {"learning_rate": rate, **_summary(updates)}
+        if self.critic and state.critic:
+            batch = batch.replace(values=self.critic.values(state.critic.model, groups, batch))
+        batch = jax.device_get(self.gradient.prepare(batch.replace(state=state.objective)))
+        state = state._replace(objective=batch.state)
+
+        warmth = min(progress.step / max(self.settings.warmup_steps, 1), 1)
+        updates, fractions, bad = [], [], progress.bad_updates
+        for i, minibatch in enumerate(self._minibatches(state.policy.model, groups, batch)):
+            own = minibatch.batch.replace(state=state.objective, key=jax.random.fold_in(key, i))
+            state, metrics, parts = self._one(state, dataclasses.replace(minibatch, batch=own), warmth, moved=i > 0)
+            updates.append(metrics)
+            fractions.append(parts)
+            bad = 0 if _applied(metrics) else _count_bad_update(bad, progress.step)
+        summary = _summary(updates, fractions) | {"learning_rate": warmth * self.settings.learning_rate}
+        return state, dataclasses.replace(progress, bad_updates=bad), summary
+
+    def _minibatches(self, policy: Transformer, groups: list[Group], batch: Batch) -> list[MiniBatch]:
+        size, old_policy = self.settings.minibatch_prompts, policy if self.recompute_old else None
+
+        def part(span: slice) -> MiniBatch:
+            return self.gradient.minibatch(groups[span], batch.map(lambda x: x[span]), old_policy, self.reference)
+
+        return [part(slice(i, i + size)) for i in range(0, len(groups), size)]
+
+    def _one(
+        self, state: RunState, minibatch: MiniBatch, warmth: float, moved: bool
+    ) -> tuple[RunState, dict[str, Any], Fractions]:
+        grads, report = self.gradient(state.policy.model, minibatch, moved)
+        policy, norm = self.optimizer.apply(state.policy, grads, warmth * self.settings.learning_rate)
+        del grads  # or the critic's would be held beside it
+        metrics, critic = report.metrics | {"grad_norm": norm}, state.critic
+        if self.critic and critic:
+            grads, metrics["value_loss"] = self.critic.gradient(critic.model, minibatch.groups, minibatch.batch)
+            rate = warmth * self.settings.critic_learning_rate
+            critic, metrics["critic_grad_norm"] = self.critic.optimizer.apply(critic, grads, rate)
+        kept = jax.device_get(report.state) if math.isfinite(norm) else state.objective
+        return RunState(policy, critic, kept), {name: x.tolist() for name, x in metrics.items()}, report.fractions
+
+
+def _applied(metrics: dict[str, Any]) -> bool:
+    return math.isfinite(metrics["grad_norm"] + metrics.get("critic_grad_norm", 0))
 
 
 def _count_bad_update(before: int, step: int) -> int:
@@ -56,9 +89,13 @@ def _count_bad_update(before: int, step: int) -> int:
     return before + 1
 
 
-def _summary(updates: list[dict[str, float]]) -> dict[str, Any]:
+def _summary(updates: list[dict[str, Any]], fractions: list[Fractions]) -> dict[str, Any]:
     """Means over the updates that were applied. The gap is the first update's, since after it the policy has moved."""
     gaps = [update.pop("logp_gap") for update in updates]
-    applied = [update for update in updates if math.isfinite(update["grad_norm"])]
-    means = {name: float(np.mean([update[name] for update in applied or updates])) for name in updates[0]}
-    return {**means, "logp_gap": gaps[0], "skipped_updates": len(updates) - len(applied), "updates": updates}
+    applied = [i for i, update in enumerate(updates) if _applied(update)]
+    chosen = applied or range(len(updates))
+    summary = {name: np.mean([updates[i][name] for i in chosen], axis=0).tolist() for name in updates[0]}
+    totals = jax.tree.map(lambda *parts: np.sum(parts, axis=0), *jax.device_get([fractions[i] for i in chosen]))
+    with np.errstate(invalid="ignore"):  # a share of nothing is NaN, and is logged as null
+        summary |= {name: (part / whole).tolist() for name, (part, whole) in totals.items()}
+    return summary | {"logp_gap": gaps[0], "skipped_updates": len(updates) - len(applied), "updates": updates}

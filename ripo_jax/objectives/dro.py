@@ -1,0 +1,64 @@
+"""How DisCO weighs a group's negatives: by softmax(s/τ), or equally when τ is None."""
+
+import jax
+import jax.numpy as jnp
+
+from ripo_jax.objectives.averages import mean
+
+_ROUNDING = 1e-5  # scores closer than this share of their size differ by float32 rounding alone
+
+
+def normalised(weights: jax.Array) -> jax.Array:
+    """Weights that sum to 1, or all 0."""
+    return weights / jnp.where(weights.any(), weights.sum(), 1)
+
+
+def soft_maximum(scores: jax.Array, weights: jax.Array, tau: jax.Array | float | None) -> jax.Array:
+    """τ·log Σ w·exp(s/τ), with the weights [G] normalised. expm1 and log1p keep it precise when τ is large."""
+    weights = normalised(weights.astype(scores.dtype))
+    if tau is None:
+        return jnp.sum(weights * scores)
+    top, below = _from_top(scores, weights > 0)
+    return top + tau * jnp.log1p(jnp.sum(weights * jnp.expm1(below / tau)))
+
+
+def softmax(scores: jax.Array, negative: jax.Array, tau: jax.Array | float | None) -> jax.Array:
+    return normalised(negative * jnp.exp(_from_top(scores, negative)[1] / (jnp.inf if tau is None else tau)))
+
+
+def effective_count(scores: jax.Array, negative: jax.Array, tau: jax.Array | float | None) -> jax.Array:
+    """1/Σw²: the number of negatives when they weigh the same, and 1 when one has all the weight."""
+    return 1 / jnp.sum(softmax(scores, negative, tau) ** 2)
+
+
+def tau_for_radius(scores: jax.Array, negative: jax.Array, radius: float, default: jax.Array | float) -> jax.Array:
+    """The τ at which KL(the negatives' weights ‖ uniform) averages `radius`, over groups with two or more of them.
+
+    This is ripo_jax's own extension. It carries no gradient. Where no τ reaches the radius, or the scores [Q, G]
+    differ only by rounding, it is `default`.
+    """
+    scores, count = jax.lax.stop_gradient(scores), negative.sum(-1)
+    negative &= (count >= 2)[:, None]
+    rounding = _ROUNDING * jnp.where(negative, jnp.abs(scores), 0).max()
+    spreads = -jax.vmap(_from_top)(scores, negative)[1].min(-1)
+    scores = jnp.where((spreads > rounding)[:, None], scores, 0)
+
+    def too_sharp(log_tau: jax.Array) -> jax.Array:
+        weights = jax.vmap(softmax, (0, 0, None))(scores, negative, jnp.exp(log_tau))
+        return mean(jax.scipy.special.xlogy(weights, weights * count[:, None]).sum(-1), count >= 2) > radius
+
+    def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        middle = (ends[0] + ends[1]) / 2
+        sharp = too_sharp(middle)
+        return jnp.where(sharp, middle, ends[0]), jnp.where(sharp, ends[1], middle)
+
+    # The divergence falls as τ grows, so bisection finds it.
+    low, high = jnp.log(rounding / 100), jnp.log(spreads.max() * 1e6)
+    found = jnp.exp(jax.lax.fori_loop(0, 50, halve, (low, high))[0])
+    return jnp.where((spreads.max() > rounding) & too_sharp(low), found, default)
+
+
+def _from_top(scores: jax.Array, chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The largest chosen score, and how far each chosen one is from it; 0 for the others."""
+    top = jax.lax.stop_gradient(jnp.where(chosen, scores, scores.min()).max())
+    return top, jnp.where(chosen, scores - top, 0)

@@ -1,0 +1,104 @@
+"""A user's own objective: one function in their file."""
+
+import dataclasses
+import inspect
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from ripo_jax.errors import UserError, blamed_on
+from ripo_jax.objectives.base import Metrics, Objective
+from ripo_jax.objectives.batch import Batch
+
+# What a parameter may be set to, by the type of its default.
+_TYPES = {
+    bool: bool,
+    int: int | float | None,
+    float: float | None,
+    str: str,
+    type(None): int | float | bool | str | None,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Own(Objective):
+    """Wraps `function(logp, batch, parameter=default, ...)`, which returns a loss, or a loss and metrics.
+
+    With a parameter `state`, whose default is the initial state, it returns a loss, metrics and the next state.
+    The function's attributes `needs_reference` and `separable` stand for those of an `Objective`.
+    """
+
+    _path: ClassVar[Path]
+    _function: ClassVar[Callable[..., Any]]
+    _keys: ClassVar[tuple[str, ...]]
+    _initial: ClassVar[Any]
+    source: ClassVar[str]  # the text of its file
+
+    def _evaluate(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, Metrics, Any]:
+        arguments = {key: getattr(self, key) for key in self._keys}
+        if self._initial is not None:
+            arguments["state"] = self.initial_state(0) if batch.state is None else batch.state
+        hint = "" if self.needs_reference else "If it reads batch.ref_logp, set needs_reference = True on the function."
+        with blamed_on(self._path, hint if "ref_logp" in self.source else ""):
+            result = type(self)._function(logp, batch, **arguments)
+        results: list[Any] = list(result) if isinstance(result, tuple) else [result]
+        results += [None, None]
+        loss, metrics, state = results[:3]
+        if getattr(loss, "shape", None) != () or not isinstance(metrics or {}, dict):
+            raise UserError(
+                f"{self._path}: the objective must return a scalar loss, and then perhaps a dict of metrics."
+            )
+        if _layout(state) != _layout(arguments.get("state")):
+            raise UserError(
+                f"{self._path}: the objective's third result is its next state, and must be like the default of its "
+                f"parameter `state`: {_layout(arguments.get('state'))}, not {_layout(state)}."
+            )
+        return loss, {name: jnp.asarray(value) for name, value in (metrics or {}).items()}, state
+
+    def loss(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, Metrics]:
+        return self._evaluate(logp, batch)[:2]
+
+    def initial_state(self, problems: int) -> Any:
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self._initial)
+
+    def next_state(self, logp: jax.Array, batch: Batch) -> Any:
+        return self._evaluate(*self.inputs(logp, batch))[2]
+
+    @property
+    def separable(self) -> bool:
+        return getattr(type(self)._function, "separable", False)
+
+    @property
+    def needs_reference(self) -> bool:
+        return getattr(type(self)._function, "needs_reference", False)
+
+
+def load(name: str) -> Own:
+    """The objective `file.py:function`, with the function's parameters as its own."""
+    file, _, function_name = name.rpartition(":")
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise UserError(f"The objective is {name}, but there is no file {file}.")
+    with blamed_on(path):
+        function = runpy.run_path(str(path)).get(function_name)
+    if not callable(function):
+        raise UserError(f"{file} defines no function {function_name}.")
+    defaults = {p.name: p.default for p in list(inspect.signature(function).parameters.values())[2:]}
+    for key, default in defaults.items():
+        if default is inspect.Parameter.empty or (type(default) not in _TYPES and key != "state"):
+            raise UserError(f"{name}: the parameter {key} needs a default that is a number, text, a bool or None.")
+        if key in ("name", "source") or hasattr(Own, key):
+            raise UserError(f"{name}: the parameter {key} has a name that every objective uses. Rename it.")
+    initial = defaults.pop("state", None)
+    shared = {"_path": path, "_function": function, "_keys": tuple(defaults), "_initial": initial}
+    fields = [(key, _TYPES[type(default)], default) for key, default in defaults.items()]
+    namespace = shared | {"source": path.read_bytes().decode(errors="replace")}
+    return dataclasses.make_dataclass("Own", fields, bases=(Own,), namespace=namespace, frozen=True)()
+
+
+def _layout(state: Any) -> Any:
+    return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", state)

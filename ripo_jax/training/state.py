@@ -1,0 +1,19 @@
+"""All that a run carries from one step to the next."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from ripo_jax.training.optimizer import State
+
+
+class RunState(NamedTuple):
+    policy: State
+    critic: State | None = None
+    objective: Any = None  # arrays that the objective keeps
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    step: int = 0  # steps finished
+    position: int = 0  # prompts used
+    bad_updates: int = 0  # non-finite gradients in a row
