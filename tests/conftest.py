@@ -1,8 +1,12 @@
+import importlib.metadata
 import os
 
 # Before JAX or the Hub's client is imported. Tests reach no network, and processes that they start inherit this.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # compiling is most of the tests' time
+# Compiling is most of the tests' time. XLA aborts on a flag that it does not know, and the second may not last.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import hypothesis
 import pytest
