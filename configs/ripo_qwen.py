@@ -7,7 +7,7 @@ import ml_collections
 from ripo_jax.config import base
 
 # The paper's baselines have no KL term, and otherwise their own defaults. Unconfirmed: whether its DAPO had dynamic
-# sampling, whether its DCPO smoothed advantages, and Clip-Cov's eps.
+# sampling, its overlong buffer (here a fifth of the limit), whether its DCPO smoothed advantages, and Clip-Cov's eps.
 OBJECTIVES: dict[str, dict[str, Any]] = {
     "grpo": {"dual_clip": 3.0, "agg": "token_mean"},  # the released script's dual clip; the paper's may be 10
     "dapo": {"dual_clip": 10.0},  # unconfirmed: verl's default is 3

@@ -59,7 +59,7 @@ class Train:
     weight_decay: NonNegative = 0.01
     grad_clip: Positive | None = 1.0  # on the global norm
     mask_truncated: bool = False  # leave out answers cut off by the length limit
-    recompute_old: Literal["auto"] | bool = "auto"  # old log-probs from the trainer; auto: unless in float32
+    recompute_old: Literal["auto"] | bool = "auto"  # old log-probs from the trainer; auto: in bfloat16, or with tis_cap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,15 +104,26 @@ class Config:
 
 # Keys, or whole sections, that say how a run is carried out and not which experiment it is. A resume may change them.
 _OPERATIONAL = {
-    *("steps", "checkpoint", "log", "mesh", "train.microbatch_tokens"),
+    *("steps", "checkpoint", "log", "mesh", "train.microbatch_tokens", "objective.max_rounds"),
     *("rollout.slots", "rollout.tensor", "rollout.cache_tokens", "task.workers", "task.timeout_s", "task.memory_gb"),
 }
+
+
+class _ObjectiveSection(ml_collections.ConfigDict):
+    """It holds every parameter of one objective, so another name on it would still be that objective."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "name" and self.get(key, value) != value:
+            raise UserError(f"objective.name cannot be changed afterwards. Pass {value!r} to base() or recipe().")
+        super().__setitem__(key, value)
 
 
 def base(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
     """The defaults, for a config file to change, with this objective and these parameters of it."""
     values = dataclasses.asdict(Config(objective=_resolved({"name": objective, **params})))
-    return ml_collections.ConfigDict(values, type_safe=False)  # `check` has the types
+    config = ml_collections.ConfigDict(values, type_safe=False)  # `check` has the types
+    config.objective = _ObjectiveSection(values["objective"], type_safe=False)
+    return config
 
 
 def check(config: ml_collections.ConfigDict | Mapping[str, Any]) -> Config:
@@ -126,7 +137,7 @@ def check(config: ml_collections.ConfigDict | Mapping[str, Any]) -> Config:
             values[name] = (
                 _resolved(section) if name == "objective" else fields.build(type(default), section, f"{name}.")
             )
-    checked = fields.build(Config, values)
+    checked = fields.build(Config, {"objective": _resolved(Config().objective)} | values)
     for key in ("model.path", "task.train"):
         if not checked.flat()[key]:
             raise UserError(f"{key} is not set.")
@@ -135,6 +146,8 @@ def check(config: ml_collections.ConfigDict | Mapping[str, Any]) -> Config:
             f"train.minibatch_prompts is {checked.train.minibatch_prompts}, "
             f"but must divide rollout.prompts, which is {checked.rollout.prompts}."
         )
+    if checked.objective["tis_cap"] and checked.train.recompute_old is False:
+        raise UserError("objective.tis_cap needs the trainer's own old log-probs, but train.recompute_old is false.")
     return checked
 
 

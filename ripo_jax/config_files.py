@@ -27,7 +27,7 @@ def load(spec: str, overrides: Mapping[str, str]) -> config.Config:
             raise unknown("section", section, (name for name, value in values.items() if isinstance(value, dict)))
         target[field] = text
     if changed := {key.removeprefix("objective.") for key in overrides if key.startswith("objective.")}:
-        values["objective"] = registry.without_unused(values["objective"], changed)
+        values["objective"] = registry.overridden(values["objective"], changed)
     return config.check(values)
 
 
@@ -48,4 +48,6 @@ def recipe(name: str, objective: str = "") -> ml_collections.ConfigDict:
         values = get_config and (get_config(objective) if objective else get_config())
     if not isinstance(values, ml_collections.ConfigDict):
         raise UserError(f"{path} must define get_config(objective), which returns a ConfigDict.")
+    if objective and values.get("objective", {}).get("name") != objective:
+        raise UserError(f"{path} ignores the objective {objective}. Its get_config must pass it to base() or recipe().")
     return values

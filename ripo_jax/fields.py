@@ -55,7 +55,7 @@ def _cast(value: Any, hint: Any) -> Any:
     origin, args = get_origin(hint), get_args(hint)
     if origin is Annotated:
         number = _cast(value, args[0])
-        if args[1].holds(number):
+        if math.isfinite(number) and args[1].holds(number):
             return number
     elif origin is Literal:
         if value in args:
@@ -63,7 +63,7 @@ def _cast(value: Any, hint: Any) -> Any:
     elif hint in (int, float):
         if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
             number = float(value)
-            if math.isfinite(number) and (hint is float or number.is_integer()):
+            if not math.isnan(number) and (hint is float or number.is_integer()):
                 return hint(number)
     else:
         if isinstance(value, str) and hint is not str:

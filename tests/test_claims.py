@@ -63,7 +63,7 @@ def test_on_policy_each_is_disco_b_with_a_weight_by_difficulty(name, weight):
     actual = gradient(objectives.make(name, **({"score": "ratio"} if name == "disco" else {})), batch)
     np.testing.assert_allclose(actual, weight(p)[:, None, None] * discriminative, rtol=1e-5)
 
-    part, whole = diagnostics.by_success(actual, batch)["weight_by_success"]
+    part, whole = diagnostics.by_success(objectives.make(name), actual, batch)["weight_by_success"]
     expected = weight(p) * (p % 1 > 0)
     np.testing.assert_allclose(part / whole, expected / expected.sum(), rtol=1e-5)
 
@@ -106,6 +106,16 @@ def test_graded_disco_follows_its_formula():
     terms = [g.sum() * (s[i] - tau * np.log(g @ np.exp(s / tau) / g.sum())) for i, g in enumerate(gaps) if g.any()]
     loss, _ = objectives.make("disco", graded=True, tau=tau)(batch.old_logp, batch)
     assert loss == pytest.approx(-sum(terms) / gaps.sum() / 2, abs=1e-12)
+
+
+def test_graded_disco_when_the_best_scored_answer_has_almost_no_weight():
+    scores, rewards = np.array([-1, -9, -0.1], "f"), np.array([1, -5, 0.99999994], "f")
+    objective = objectives.make("disco", graded=True, tau=0.1)
+    single, double = (
+        gradient(objective, objectives.Batch(scores.astype(t).reshape(1, 3, 1), np.ones((1, 3, 1)), rewards[None]))
+        for t in "fd"
+    )
+    np.testing.assert_allclose([single.ravel(), double.ravel()], [[-0.5, 0.5, 0]] * 2, atol=1e-5)
 
 
 @pytest.mark.parametrize("radius", [0.01, 0.5])

@@ -37,6 +37,7 @@ def test_the_maths_recipe_trains_and_resumes_from_the_command_line(model_dir, tm
         ("--config.objective.tau=5", "objective.tau"),
         ("--config.objective.micro_groups=3", "must divide a mini-batch's 4 groups"),
         ("--config=quickstart:nothing", "Known: ripo, disco, disco_b, grpo, .*trpa, ppo"),
+        ("--config.objective.eps_low=0.2", "objective.eps_low has no effect"),
         ("--config.steps=1.5", "steps must be a whole number"),
         ("--config.train.learning_rate=nan", "train.learning_rate must be a number"),
         ("--config.rollout.temperature=0", "rollout.temperature must be a number above 0"),
@@ -76,6 +77,10 @@ def test_a_model_that_cannot_fit_is_refused(model_dir, monkeypatch):
         ("def f(logp, batch):\n    return logp", "must return a scalar loss"),
         ("def f(logp, batch, width):\n    pass", "width needs a default"),
         ("def f(logp, batch, state=0):\n    return logp.sum(), {}, 0.5", "must be like the default"),
+        ("def f(logp, batch):\n    return logp.sum(), logp", "dict of metrics"),
+        ("def f(logp, batch):\n    return logp.sum(), {'a': 'b'}", "metric a must be a number"),
+        ("def f(logp, batch):\n    return batch.mask.sum()", "own.py: TypeError"),
+        ("import jax\ndef f(logp, batch, state=jax.random.key(0)):\n    pass", "batch.key"),
         ("def g(logp, batch):\n    pass", "defines no function f"),
     ],
 )
@@ -117,6 +122,29 @@ def test_a_fault_in_a_config_file_names_its_line(tmp_path):
     (tmp_path / "mine.py").write_text("def get_config():\n    return nothing\n")
     with pytest.raises(SystemExit, match="mine.py, line 2: NameError"):
         cli.main([f"--config={tmp_path}/mine.py"])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("config.objective.name = objective", "cannot be changed"), ("", "ignores the objective")]
+)
+def test_one_objective_never_runs_under_another_s_name(line, message, tmp_path):
+    head = "from ripo_jax.config_files import recipe\ndef get_config(objective):\n    config = recipe('quickstart')"
+    (tmp_path / "mine.py").write_text(f"{head}\n    {line}\n    return config")
+    with pytest.raises(SystemExit, match=message):
+        cli.main([f"--config={tmp_path}/mine.py:grpo"])
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "bounds"),
+    [
+        ("grpo", {"clip": "dapo"}, (0.8, 1.28)),
+        ("dcpo", {"clip": "fixed", "eps_high": "0.3"}, (0.8, 1.3)),
+        ("gspo", {"clip": "dcpo"}, (0.8, 0.5 + 1.8**0.5 / 2)),
+    ],
+)
+def test_another_clip_brings_its_own_eps(name, keys, bounds):
+    config = config_files.load(f"quickstart:{name}", {f"objective.{key}": value for key, value in keys.items()})
+    assert [float(x) for x in objectives.make(**config.objective).bounds(0.0)] == pytest.approx(bounds)
 
 
 def test_overrides_take_the_type_of_their_key():

@@ -91,6 +91,12 @@ def test_a_wrong_name_or_parameter_is_named(name, params, message):
         objectives.make(name, **params)
 
 
+@pytest.mark.parametrize(("name", "rewards"), [("trpa", [0.1, 1]), ("dapo", [-1, 1]), ("ripo_disco", [0, 0.5, 1])])
+def test_rewards_that_an_objective_would_misread_are_refused(name, rewards):
+    with pytest.raises(UserError, match="reward"):
+        objectives.make(name).check_rewards(np.array(rewards))
+
+
 def test_importing_the_objectives_loads_none_of_the_trainer():
     code = "import sys, ripo_jax.objectives; print(*sys.modules)"
     modules = subprocess.run(

@@ -1,5 +1,6 @@
 """Whole runs of the real trainer on a tiny model."""
 
+import functools
 import json
 import logging
 
@@ -190,6 +191,7 @@ def test_unusable_rewards_stop_the_run(objective, reward, message, settings, tmp
 def test_a_failed_grading_gets_the_lowest_reward(settings, tmp_path):
     (row,) = loop.train(settings("disco", "signed", steps=1), tmp_path / "run", ONE)
     failed = [answer["reward"] for answer in rollouts(tmp_path / "run", 1) if answer["status"] == "error"]
+    assert 1 <= row["effective_negatives"] <= 3
     assert failed and failed == [-1] * row["grading_errors"]
 
 
@@ -210,27 +212,55 @@ def test_steps_and_seeds_draw_afresh_and_the_sampled_ids_are_trained_on(settings
     assert any("ab" in a["response"] and n == a["length"] for n, a in tokens_if_split)
 
 
-def test_dynamic_sampling_trains_on_the_first_mixed_groups(settings, tmp_path):
-    (row,) = loop.train(settings("dapo", "has_a", steps=1), tmp_path / "run", ONE)
+def test_dynamic_sampling_trains_on_the_first_groups_whose_live_answers_are_mixed(settings, tmp_path):
+    (row,) = loop.train(settings("dapo", "has_a", steps=1, train__mask_truncated=True), tmp_path / "run", ONE)
     answers = rollouts(tmp_path / "run", 1)
-    rewards = np.reshape([answer["reward"] for answer in answers], (-1, 4))
-    assert len(rewards) == 4 * row["sampling_rounds"] > 4 and row["reward"] == rewards.mean()
-    assert [a["group"] for a in answers[::4] if a["kept"]] == np.flatnonzero(np.ptp(rewards, axis=1))[:4].tolist()
+    groups = [answers[i : i + 4] for i in range(0, len(answers), 4)]
+    mixed = [q for q, group in enumerate(groups) if len({a["reward"] for a in group if a["finished"]}) > 1]
+    assert len(groups) == 4 * row["sampling_rounds"] > 4 and row["reward"] == np.mean([a["reward"] for a in answers])
+    assert [q for q, group in enumerate(groups) if group[0]["kept"]] == mixed[:4]
     assert row["groups_by_success"][0] == row["groups_by_success"][4] == 0
+
+
+def test_a_run_that_dynamic_sampling_stopped_goes_on_with_more_rounds(settings, tmp_path):
+    dapo, run = functools.partial(settings, "dapo", rollout__group_size=7), tmp_path / "run"
+    with pytest.raises(UserError, match="max_rounds resumes"):
+        loop.train(dapo(steps=99, objective__max_rounds=1), run, ONE)
+    before = RunFolder(run, dapo()).metrics()
+    after = loop.train(dapo(steps=len(before) + 1), run, ONE)
+    assert before and after[:-1] == before and after[-1]["sampling_rounds"] > 1
+
+
+def test_the_critic_learns(settings, tmp_path):
+    """Every return is 1 and every value starts at 0."""
+    metrics = loop.train(settings("ppo", "always", steps=10, train__critic_learning_rate=3e-3), tmp_path / "run", ONE)
+    assert metrics[0]["updates"][0]["value_loss"] == 0.5 and metrics[-1]["value_loss"] < 0.05
+
+
+def test_trpa_with_four_levels_in_bfloat16(settings, tmp_path):
+    changes = {"objective__levels": "input", "objective__tis_cap": 2, "task__require_finished": True}
+    config = settings("trpa", "signed", steps=1, model__dtype="bfloat16", train__minibatch_prompts=4, **changes)
+    (row,) = loop.train(config, tmp_path / "run", ONE)
+    statuses = {"graded": 2, "error": 3, "no_answer": 4}
+    levels = np.reshape(
+        [1 if a["reward"] > 0 else statuses[a["status"]] for a in rollouts(tmp_path / "run", 1)], (4, 4)
+    )
+    assert {3, 4} <= set(levels.flat) and row["pairs"] == np.sum(levels[:, :, None] < levels[:, None])
+    assert row["kl"] < 1e-8 and row["loss"] == pytest.approx(np.log(2), abs=1e-3)
 
 
 def test_an_own_objective_has_parameters_entropies_and_state(settings, tmp_path):
     source = """
 def loss(logp, batch, bonus=0.5, state={"updates": 0}):
     entropy = batch.entropy.sum() / batch.mask.sum()
-    return -bonus * entropy, {"mine": entropy, "seen": state["updates"]}, {"updates": state["updates"] + 1}
+    return -bonus * entropy, {"entropy": entropy, "seen": state["updates"]}, {"updates": state["updates"] + 1}
 """
     (tmp_path / "own.py").write_text(source)
     name, run = f"{tmp_path}/own.py:loss", tmp_path / "run"
     loop.train(settings(name, steps=2, objective__bonus=2), run, ONE)
     metrics = loop.train(settings(name, steps=6, objective__bonus=2), run, ONE)
     assert [update["seen"] for row in metrics for update in row["updates"]] == list(range(12))
-    assert metrics[0]["loss"] == pytest.approx(-2 * metrics[0]["mine"])
+    assert metrics[0]["loss"] == pytest.approx(-2 * metrics[0]["objective_entropy"])
     assert metrics[-1]["entropy"] > metrics[0]["entropy"] + 0.05
     assert json.loads((run / "config.json").read_text())["objective_source"] == source
     (tmp_path / "own.py").write_text(source.replace("-bonus", "bonus"))

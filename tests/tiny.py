@@ -41,6 +41,9 @@ def length(response, problem):
 def signed(response, problem):
     return {0: -1, 1: 1, 2: 1}[len(response) % 4]
 
+def always(response, problem):
+    return 1
+
 def never(response, problem):
     return 0
 

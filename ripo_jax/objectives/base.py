@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -15,6 +15,15 @@ from ripo_jax.fields import AboveOne, Count, PositiveShare
 from ripo_jax.objectives.batch import Batch
 
 Metrics = dict[str, jax.Array]
+Fractions = dict[str, tuple[jax.Array, jax.Array]]  # (part, whole), so that updates can be pooled
+
+
+class Cuts(NamedTuple):
+    """Which tokens each bound holds."""
+
+    low: jax.Array
+    high: jax.Array
+    dual: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +95,17 @@ class Objective(abc.ABC):
         """[Q, G] answers of a prepared batch that add 0 whatever their new log-probs, so the trainer may skip them."""
         return ~batch.present
 
-    def clipped(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        """[Q, G, T] twice: the tokens held at the lower and at the upper bound, on what `inputs` returns."""
-        return jnp.zeros_like(batch.mask), jnp.zeros_like(batch.mask)
+    def cuts(self, logp: jax.Array, batch: Batch) -> Cuts:
+        """The tokens that each bound holds, for what `inputs` returns."""
+        return Cuts(*[jnp.zeros_like(batch.mask)] * 3)
+
+    def fractions(self, logp: jax.Array, batch: Batch) -> Fractions:
+        """Metrics that a mean over updates would distort, for what `inputs` returns."""
+        return {}
+
+    def outcomes(self, rewards: Any) -> Any:
+        """Rewards as it tells them apart. A group is mixed if these differ, and an answer right if this is above 0."""
+        return rewards
 
     def unused(self) -> set[str]:
         """The parameters that the other parameters' values leave without effect."""
@@ -104,3 +121,8 @@ def require_two_values(rewards: ArrayLike, method: str, fix: str) -> None:
             f"{method} splits answers into right and wrong, but these rewards take {len(values)} values from "
             f"{values[0]:g} to {values[-1]:g}. {fix}"
         )
+
+
+def merged(ours: dict[str, Any], objective: dict[str, Any]) -> dict[str, Any]:
+    """Both sets of metrics. One of the objective's whose name is taken gets a prefix."""
+    return ours | {f"objective_{name}" if name in ours else name: value for name, value in objective.items()}

@@ -29,7 +29,7 @@ class Batch:
     entropy: jax.Array | None = None  # [Q, G, T] of the current policy; the only field that carries gradient
     sampler_logp: jax.Array | None = None  # [Q, G, T] as the sampler computed them, which `old_logp` need not be
     values: jax.Array | None = None  # [Q, G, T] the critic's, when the answers were drawn
-    advantages: jax.Array | None = None  # [Q, G] or [Q, G, T]; `Objective.prepare` fills them in if they are not given
+    advantages: jax.Array | None = None  # [Q, G] or [Q, G, T]; the clipped family computes them unless given
     returns: jax.Array | None = None  # [Q, G, T] the critic's targets, from `Objective.prepare`
     levels: jax.Array | None = None  # [Q, G] 1 right, 2 wrong, 3 could not be graded, 4 no answer in the right format
     problems: jax.Array | None = None  # [Q] each group's index in the training set

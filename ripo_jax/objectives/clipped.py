@@ -2,28 +2,21 @@
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from ripo_jax.errors import UserError
 from ripo_jax.fields import AboveOne, Count, NonNegative, Positive, Share
 from ripo_jax.objectives import advantages, bounds, critic, divergences
 from ripo_jax.objectives.averages import answer_mean, mean, share
-from ripo_jax.objectives.base import Metrics, Objective, require_two_values
+from ripo_jax.objectives.base import Cuts, Metrics, Objective, require_two_values
 from ripo_jax.objectives.batch import Batch
 
 _DEFAULT_EPS = {"fixed": (0.2, 0.2), "dapo": (0.2, 0.28), "dcpo": (0.16, 0.2)}
-
-
-class Cuts(NamedTuple):
-    """The tokens that each bound holds."""
-
-    low: jax.Array
-    high: jax.Array
-    dual: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +107,7 @@ class Clipped(Objective):
         """The tokens that Clip-Cov may drop: unclipped, with a covariance of advantage and log-prob within bounds."""
         advantage = batch.required("advantages").reshape(*logp.shape[:2], -1)
         covariance = (advantage - mean(advantage, batch.mask)) * (logp - mean(logp, batch.mask))
-        low, high = self.clipped(logp, batch)
+        low, high, _ = self.cuts(logp, batch)
         return batch.mask & ~low & ~high & (self.cov_low < covariance) & (covariance < self.cov_high)
 
     def prepare(self, batch: Batch) -> Batch:
@@ -155,8 +148,8 @@ class Clipped(Objective):
             return ~batch.present
         return (batch.required("advantages").reshape(*batch.rewards.shape, -1) == 0).all(-1)
 
-    def clipped(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        return jax.vmap(self.group)(logp, batch.groups())[1][:2]
+    def cuts(self, logp: jax.Array, batch: Batch) -> Cuts:
+        return jax.vmap(self.group)(logp, batch.groups())[1]
 
     def unused(self) -> set[str]:
         applies = {
@@ -175,8 +168,12 @@ class Clipped(Objective):
     def check_rewards(self, rewards: ArrayLike) -> None:
         if self.advantage == "balanced":
             require_two_values(rewards, "The balanced advantage", "Use another objective.advantage.")
+        if self.overlong_factor and np.any(np.abs(np.asarray(rewards) - 0.5) > 0.5):
+            raise UserError("The overlong penalty is scaled for rewards from 0 to 1. Set objective.overlong_factor=0.")
 
     def __post_init__(self) -> None:
+        if self.advantage == "gae" and self.ratio != "token":
+            raise UserError("objective.advantage=gae credits single tokens, so objective.ratio must be token.")
         if self.advantage == "balanced" and self.overlong_factor:
             raise UserError("objective.advantage=balanced needs two-valued rewards, so overlong_factor must be 0.")
 

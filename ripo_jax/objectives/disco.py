@@ -1,7 +1,7 @@
 """DisCO (arXiv 2505.12366): raise the scores of right answers over those of wrong ones, under a KL constraint."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from ripo_jax.errors import UserError
 from ripo_jax.fields import NonNegative, Positive
 from ripo_jax.objectives import advantages, divergences, dro
 from ripo_jax.objectives.averages import mean
-from ripo_jax.objectives.base import Metrics, Objective, require_two_values
+from ripo_jax.objectives.base import Cuts, Fractions, Metrics, Objective, require_two_values
 from ripo_jax.objectives.batch import Batch
 
 Tau = jax.Array | float | None
@@ -107,13 +107,19 @@ class Disco(Objective):
             return 1.0
         return jnp.where(advantages.is_mixed(batch.rewards, positive), jnp.nan, 1.0)
 
-    def clipped(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        if self.score != "clipped_ratio":
-            return super().clipped(logp, batch)
-        positive, negative = self._split(batch)
+    def cuts(self, logp: jax.Array, batch: Batch) -> Cuts:
+        none, (positive, negative) = super().cuts(logp, batch), self._split(batch)
         low, high = self._cuts(divergences.ratio(logp, batch.old_logp), positive)
         mixed = (positive.any(-1) & negative.any(-1))[:, None, None]
-        return low & mixed, high & mixed
+        return none._replace(low=low & mixed, high=high & mixed) if self.score == "clipped_ratio" else none
+
+    def fractions(self, logp: jax.Array, batch: Batch) -> Fractions:
+        positive, negative = self._split(batch)
+        mixed = jnp.sum(positive.any(-1) & negative.any(-1))
+        return {"effective_negatives": (self.loss(logp, batch)[1]["effective_negatives"] * mixed, mixed)}
+
+    def outcomes(self, rewards: Any) -> Any:
+        return rewards if self.threshold is None else 1.0 * (rewards > self.threshold)
 
     def unused(self) -> set[str]:
         unused = super().unused() | (set() if self.score == "clipped_ratio" else {"eps_low", "eps_high"})

@@ -14,12 +14,15 @@ def normalised(weights: jax.Array) -> jax.Array:
 
 
 def soft_maximum(scores: jax.Array, weights: jax.Array, tau: jax.Array | float | None) -> jax.Array:
-    """τ·log Σ w·exp(s/τ), with the weights [G] normalised. expm1 and log1p keep it precise when τ is large."""
+    """τ·log Σ w·exp(s/τ), with the weights [G] normalised. A large τ puts the sum near 1, where log1p is precise."""
     weights = normalised(weights.astype(scores.dtype))
     if tau is None:
         return jnp.sum(weights * scores)
     top, below = _from_top(scores, weights > 0)
-    return top + tau * jnp.log1p(jnp.sum(weights * jnp.expm1(below / tau)))
+    total, less_one = jnp.sum(weights * jnp.exp(below / tau)), jnp.sum(weights * jnp.expm1(below / tau))
+    near_one = less_one > -0.5
+    logs = jnp.log1p(jnp.where(near_one, less_one, 0)) + jnp.log(jnp.where(near_one, 1, total))
+    return top + tau * logs
 
 
 def softmax(scores: jax.Array, negative: jax.Array, tau: jax.Array | float | None) -> jax.Array:

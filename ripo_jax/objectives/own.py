@@ -9,11 +9,13 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ripo_jax.errors import UserError, blamed_on
 from ripo_jax.objectives.base import Metrics, Objective
 from ripo_jax.objectives.batch import Batch
 
+_NUMERIC = (int, float, np.number, np.ndarray, jax.Array)
 # What a parameter may be set to, by the type of its default.
 _TYPES = {
     bool: bool,
@@ -48,7 +50,7 @@ class Own(Objective):
         results: list[Any] = list(result) if isinstance(result, tuple) else [result]
         results += [None, None]
         loss, metrics, state = results[:3]
-        if getattr(loss, "shape", None) != () or not isinstance(metrics or {}, dict):
+        if getattr(loss, "shape", None) != () or not isinstance(metrics, dict | None):
             raise UserError(
                 f"{self._path}: the objective must return a scalar loss, and then perhaps a dict of metrics."
             )
@@ -57,6 +59,9 @@ class Own(Objective):
                 f"{self._path}: the objective's third result is its next state, and must be like the default of its "
                 f"parameter `state`: {_layout(arguments.get('state'))}, not {_layout(state)}."
             )
+        for name, value in (metrics or {}).items():
+            if not isinstance(value, _NUMERIC):
+                raise UserError(f"{self._path}: the metric {name} must be a number or an array.")
         return loss, {name: jnp.asarray(value) for name, value in (metrics or {}).items()}, state
 
     def loss(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, Metrics]:
@@ -94,6 +99,9 @@ def load(name: str) -> Own:
         if key in ("name", "source") or hasattr(Own, key):
             raise UserError(f"{name}: the parameter {key} has a name that every objective uses. Rename it.")
     initial = defaults.pop("state", None)
+    for leaf in jax.tree.leaves(initial):
+        if not isinstance(leaf, _NUMERIC) or jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
+            raise UserError(f"{name}: state must hold numbers and arrays of them. For random draws there is batch.key.")
     shared = {"_path": path, "_function": function, "_keys": tuple(defaults), "_initial": initial}
     fields = [(key, _TYPES[type(default)], default) for key, default in defaults.items()]
     namespace = shared | {"source": path.read_bytes().decode(errors="replace")}

@@ -1,7 +1,7 @@
 """The objectives by name."""
 
 import dataclasses
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ripo_jax import fields
@@ -38,9 +38,7 @@ def make(name: str, **params: Any) -> Objective:
     """The objective `name` or `file.py:function`, with any parameters changed. One with no effect is an error."""
     preset = _preset(name)
     objective = _changed(preset, params)
-    for key in sorted(objective.unused()):
-        if getattr(objective, key) != getattr(preset, key):
-            raise UserError(f"objective.{key} has no effect here. {name} takes: {', '.join(parameters(objective))}.")
+    _refuse(name, objective, {key for key in params if getattr(objective, key) != getattr(preset, key)})
     return objective
 
 
@@ -54,10 +52,19 @@ def defaults(name: str) -> dict[str, Any]:
     return parameters(make(name))
 
 
-def without_unused(section: Mapping[str, Any], keep: Container[str]) -> dict[str, Any]:
-    """A config's objective, less the parameters that no longer apply now that those in `keep` have been changed."""
-    unused = _changed(_preset(section["name"]), {k: v for k, v in section.items() if k != "name"}).unused()
-    return {key: value for key, value in section.items() if key in keep or key not in unused}
+def overridden(section: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
+    """A config's objective after a user has set `keys` in it, less the recipe's values that those make void."""
+    name, preset = section["name"], _preset(section["name"])
+    void = {"eps_low", "eps_high"} - keys if "clip" in keys and isinstance(preset, Clipped) else set()
+    params = {key: value for key, value in section.items() if key != "name" and key not in void}
+    objective = _changed(preset, params)
+    _refuse(name, objective, keys)
+    return {"name": name, **parameters(objective)}
+
+
+def _refuse(name: str, objective: Objective, keys: set[str]) -> None:
+    if idle := sorted(keys & objective.unused()):
+        raise UserError(f"objective.{idle[0]} has no effect here. {name} takes: {', '.join(parameters(objective))}.")
 
 
 def _preset(name: str) -> Objective:
@@ -69,4 +76,6 @@ def _preset(name: str) -> Objective:
 
 
 def _changed(preset: Objective, params: Mapping[str, Any]) -> Objective:
+    if isinstance(preset, Clipped) and params.get("clip", preset.clip) != preset.clip:
+        preset = dataclasses.replace(preset, eps_low="default", eps_high="default")  # another clip brings its own
     return fields.build(type(preset), {**dataclasses.asdict(preset), **params}, "objective.")

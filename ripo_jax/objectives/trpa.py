@@ -5,8 +5,10 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+from ripo_jax.errors import UserError
 from ripo_jax.fields import NonNegative, Positive
 from ripo_jax.objectives import divergences
 from ripo_jax.objectives.averages import mean
@@ -50,3 +52,7 @@ class Trpa(Objective):
 
     def check_rewards(self, rewards: ArrayLike) -> None:
         require_two_values(rewards, "TRPA", "Use an objective for graded rewards, such as ripo.")
+        if len(values := np.unique(rewards)) == 2 and not values[0] <= 0 < values[1]:
+            raise UserError(
+                f"TRPA counts a reward above 0 as right, so it cannot tell {values[0]:g} from {values[1]:g}."
+            )

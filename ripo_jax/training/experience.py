@@ -33,10 +33,7 @@ class Graded:
     group: Group
     responses: list[str]
     grades: list[Grade]
-
-    @property
-    def mixed(self) -> bool:
-        return bool(np.ptp(self.group.rewards) > 0)
+    mixed: bool  # whether the objective tells any two of the answers that it will see apart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +51,7 @@ class Experience:
         lengths = [int(answer.sampled.sum()) for answer in answers]
         statuses = collections.Counter(grade.status for graded in self.drawn for grade in graded.grades)
         return {
-            "reward": float(np.mean([graded.group.rewards for graded in self.drawn])),
+            "reward": float(np.mean([graded.group.rewards for graded in self.drawn], dtype=float)),
             "entropy": sum(float(answer.entropy[answer.sampled].sum()) for answer in answers) / sum(lengths),
             "length_mean": sum(lengths) / len(answers),
             "length_min": min(lengths),
@@ -113,7 +110,7 @@ class Collector:
             f"Dynamic sampling needs {needed} groups with both right and wrong answers, but found {mixed} among "
             f"{len(drawn)}, at a mean reward of {np.mean([graded.group.rewards for graded in drawn]):.3g}.\n"
             "The problems are too hard or too easy for the model, or the answer format is not the one they ask for. "
-            "Raise rollout.group_size or objective.max_rounds, or set objective.dynamic_sampling=false."
+            "A higher objective.max_rounds resumes this run; a new one may set objective.dynamic_sampling=false."
         )
 
     def _round(self, model: Transformer, prompts: list[Prompt], key: jax.Array, watch: Stopwatch) -> list[Graded]:
@@ -141,9 +138,10 @@ class Collector:
             grades = [grade if grade.status == "graded" else grade._replace(reward=lowest) for grade in grades]
             rewards = np.array([grade.reward for grade in grades], np.float32)
             levels = np.where(rewards > 0, 1, [_LEVELS[grade.status] for grade in grades])
-            return Graded(
-                prompt, Group(prompt.number, prompt.tokens, answers[q], rewards, levels), responses[q], grades
-            )
+            live = [answer.finished or not self.config.train.mask_truncated for answer in answers[q]]
+            mixed = len(np.unique(self.objective.outcomes(rewards[live]))) > 1
+            group = Group(prompt.number, prompt.tokens, answers[q], rewards, levels)
+            return Graded(prompt, group, responses[q], grades, mixed)
 
         return [graded(q, prompt) for q, prompt in enumerate(prompts)]
 

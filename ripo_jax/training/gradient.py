@@ -12,7 +12,7 @@ from ripo_jax.episodes import Group
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import Batch, Objective, diagnostics, divergences
 from ripo_jax.objectives.averages import mean
-from ripo_jax.objectives.base import Metrics
+from ripo_jax.objectives.base import Fractions, Metrics, merged
 from ripo_jax.training.packing import Packer
 from ripo_jax.training.passes import Passes, Scores
 
@@ -41,7 +41,7 @@ class MiniBatch:
 
 class Report(NamedTuple):
     metrics: Metrics
-    fractions: diagnostics.Fractions
+    fractions: Fractions
     state: Any  # the objective's, after this update
 
 
@@ -92,14 +92,16 @@ class Gradient:
         batch = batch.replace(entropy=used.entropy)
         (loss, metrics), weights = jax.value_and_grad(self._objective, has_aux=True)(used.logp, batch)
         mask = batch.mask & scored[..., None]
-        metrics = metrics | {
+        ours = {
             "loss": loss,
             "kl": mean(divergences.k3(seen.logp - batch.old_logp), mask),
             "logp_gap": jnp.where(mask, jnp.abs(seen.logp - batch.required("sampler_logp")), 0).max(),
         }
         fractions = diagnostics.by_probability(self._objective, seen.logp, batch, scored)
+        fractions |= diagnostics.by_success(self._objective, weights, batch)
+        fractions |= self._objective.fractions(*self._objective.inputs(used.logp, batch))
         state = self._objective.next_state(used.logp, batch)
-        return Report(metrics, fractions | diagnostics.by_success(weights, batch), state)
+        return Report(merged(ours, metrics), fractions, state)
 
 
 def _unmoved(batch: Batch) -> Scores:

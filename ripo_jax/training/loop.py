@@ -11,6 +11,7 @@ import tqdm
 
 from ripo_jax.config import Config
 from ripo_jax.errors import UserError
+from ripo_jax.objectives.base import merged
 from ripo_jax.tasks.grading import Grader, Reward
 from ripo_jax.training.checkpoints import Checkpoints
 from ripo_jax.training.gradient import to_batch
@@ -59,8 +60,7 @@ def _run(setup: Setup, grader: Grader, folder: RunFolder, checkpoints: Checkpoin
                 batch = to_batch(experience.groups, config.rollout.max_new_tokens, config.train.mask_truncated)
                 state, progress, update_metrics = updater.update(state, progress, experience.groups, batch, update_key)
 
-            metrics = {"step": step, **experience.metrics(), **watch.metrics()}
-            metrics |= {name: value for name, value in update_metrics.items() if name not in metrics}
+            metrics = merged({"step": step, **experience.metrics(), **watch.metrics()}, update_metrics)
             folder.log(metrics, experience.records(config.log.rollout_share))
             if step == config.steps or checkpoints.due(step):
                 checkpoints.save(state, progress)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 from ripo_jax import objectives, sharding
 from ripo_jax.config import Config
 from ripo_jax.episodes import Answer, Group
-from ripo_jax.errors import UserError
+from ripo_jax.errors import UserError, blamed_on
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
@@ -76,7 +77,7 @@ class Setup:
         self.prompts = Prompts(source, self.tokenizer, config)
         self._try_objective()
         _log.info(
-            "%s: %.0fM parameters in %s, on %d × %s.",
+            "%s: %.4gM parameters in %s, on %d × %s.",
             *(config.model.path, weights.count(self.arch) / 1e6, self.dtype, len(devices), devices[0].device_kind),
         )
 
@@ -122,7 +123,8 @@ class Setup:
             key=jax.random.key(0),
             state=objective.initial_state(len(self.prompts)),
         )
-        jax.eval_shape(jax.grad(objective, has_aux=True), batch.old_logp, batch)
+        with blamed_on(Path(self.config.objective["name"].rsplit(":", 1)[0])):
+            jax.eval_shape(jax.grad(objective, has_aux=True), batch.old_logp, batch)
 
     def facts(self) -> dict[str, Any]:
         """What the config led to, for the run's record."""
@@ -142,6 +144,7 @@ class Setup:
         """This loads the reference policy, if the objective has one. It is always the model that the run began from."""
         train, objective, place = self.config.train, self.objective, (self.arch, self.mesh)
         passes = Passes(*place, self.dtype, functools.partial(read_scores, self.sampling.distribution))
+        may_differ = self.dtype != jnp.float32 or bool(objective.tis_cap)
         critic = None
         if isinstance(objective, Clipped) and self._has_critic:
             critic = Critic(*place, self.dtype, self.packer, train, objective.value_clip)
@@ -149,7 +152,7 @@ class Setup:
             train,
             Gradient(objective, passes, self.packer),
             Optimizer(*place, train.weight_decay, train.grad_clip),
-            recompute_old=self.dtype != jnp.float32 if train.recompute_old == "auto" else train.recompute_old,
+            recompute_old=may_differ if train.recompute_old == "auto" else train.recompute_old,
             reference=weights.load(self.files, *place, self.dtype) if objective.needs_reference else None,
             critic=critic,
         )

@@ -13,7 +13,7 @@ from ripo_jax.episodes import Group
 from ripo_jax.errors import UserError
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import Batch
-from ripo_jax.objectives.diagnostics import Fractions
+from ripo_jax.objectives.base import Fractions, merged
 from ripo_jax.training.critic import Critic
 from ripo_jax.training.gradient import Gradient, MiniBatch
 from ripo_jax.training.optimizer import Optimizer
@@ -66,7 +66,7 @@ class Updater:
         grads, report = self.gradient(state.policy.model, minibatch, moved)
         policy, norm = self.optimizer.apply(state.policy, grads, warmth * self.settings.learning_rate)
         del grads  # or the critic's would be held beside it
-        metrics, critic = report.metrics | {"grad_norm": norm}, state.critic
+        metrics, critic = merged({"grad_norm": norm}, report.metrics), state.critic
         if self.critic and critic:
             grads, metrics["value_loss"] = self.critic.gradient(critic.model, minibatch.groups, minibatch.batch)
             rate = warmth * self.settings.critic_learning_rate
