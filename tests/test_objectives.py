@@ -1,4 +1,4 @@
-"""Objectives against the authors' code, against formulas worked by hand, and on awkward input."""
+"""Objectives against formulas worked by hand, and on awkward input."""
 
 import math
 import subprocess

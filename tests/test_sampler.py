@@ -9,10 +9,11 @@ import scipy.stats
 import tiny
 import twins
 
+from ripo_jax import sharding
 from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.rollout.scheduler import fewest_pages
-from ripo_jax.rollout.sizes import Sizes
+from ripo_jax.rollout.sizes import Sizes, choose
 
 SAMPLING = Sampling(tiny.VOCAB, (tiny.EOS, tiny.END))
 SIZES = Sizes(tensor=1, slots=20, pages=400, page_size=4, max_tokens=70, prefill_rows=4, horizon=5)
@@ -109,6 +110,14 @@ def test_each_draw_has_its_own_key(model_dir):
     drawn = np.array([answer.tokens for groups in steps for group in groups for answer in group])
     stretches = np.lib.stride_tricks.sliding_window_view(drawn, 8, axis=1).reshape(-1, 8)
     assert len(np.unique(stretches, axis=0)) == len(stretches)
+
+
+def test_on_an_accelerator_the_cache_takes_what_the_weights_leave(model, monkeypatch):
+    parameters, page_bytes = sum(w.size for w in jax.tree.leaves(model)), 2 * 2 * 64 * 16 * 2
+    monkeypatch.setattr(sharding, "device_memory", lambda mesh: 10**6)
+    chosen = choose(model.arch, tiny.mesh(fsdp=4), jnp.bfloat16, answers=400, max_tokens=1000, resident_bytes=12)
+    assert (chosen.tensor, chosen.slots) == (1, 100)
+    assert 0 <= 0.8e6 - parameters * (12 / 4 + 2) - chosen.pages * page_bytes < page_bytes
 
 
 def test_an_overlong_prompt_is_refused(model):

@@ -14,6 +14,7 @@ import tiny
 from ripo_jax.errors import UserError
 from ripo_jax.training import loop, optimizer
 from ripo_jax.training.run_folder import RunFolder
+from ripo_jax.training.setup import Setup
 
 ONE = jax.devices()[:1]
 
@@ -229,6 +230,11 @@ def test_a_run_that_dynamic_sampling_stopped_goes_on_with_more_rounds(settings, 
     before = RunFolder(run, dapo()).metrics()
     after = loop.train(dapo(steps=len(before) + 1), run, ONE)
     assert before and after[:-1] == before and after[-1]["sampling_rounds"] > 1
+
+
+def test_the_reference_and_the_critic_exist_only_where_needed(settings):
+    updaters = [Setup(settings(name), ONE).updater() for name in ("grpo", "grpo_er", "ppo")]
+    assert [(u.reference is not None, u.critic is not None) for u in updaters] == [(0, 0), (1, 0), (0, 1)]
 
 
 def test_the_critic_learns(settings, tmp_path):
