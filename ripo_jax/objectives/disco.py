@@ -19,9 +19,7 @@ Tau = jax.Array | float | None
 
 def ranking(scores: jax.Array, positive: jax.Array, negative: jax.Array, tau: Tau) -> jax.Array:
     """J_q for one group, from [G] arrays. It is 0 if the group lacks either kind of answer."""
-    return jnp.where(
-        positive.any() & negative.any(), mean(scores, positive) - dro.soft_maximum(scores, negative, tau), 0
-    )
+    return jnp.where(_has_both(positive, negative), mean(scores, positive) - dro.soft_maximum(scores, negative, tau), 0)
 
 
 def graded_ranking(scores: jax.Array, rewards: jax.Array, present: jax.Array, tau: Tau) -> jax.Array:
@@ -66,7 +64,7 @@ class Disco(Objective):
 
     def loss(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, Metrics]:
         positive, negative = self._split(batch)
-        scores, mixed = jax.vmap(self.scores)(logp, batch.groups(), positive), positive.any(-1) & negative.any(-1)
+        scores, mixed = jax.vmap(self.scores)(logp, batch.groups(), positive), _has_both(positive, negative)
         tau: Tau = (10.0 if self.score == "log_likelihood" else 1.0) if self.tau == "default" else self.tau
         metrics = {}
         if self.radius and tau is not None:
@@ -108,14 +106,16 @@ class Disco(Objective):
         return jnp.where(advantages.is_mixed(batch.rewards, positive), jnp.nan, 1.0)
 
     def cuts(self, logp: jax.Array, batch: Batch) -> Cuts:
-        none, (positive, negative) = super().cuts(logp, batch), self._split(batch)
+        none = super().cuts(logp, batch)
+        if self.score != "clipped_ratio":
+            return none
+        positive, negative = self._split(batch)
         low, high = self._cuts(divergences.ratio(logp, batch.old_logp), positive)
-        mixed = (positive.any(-1) & negative.any(-1))[:, None, None]
-        return none._replace(low=low & mixed, high=high & mixed) if self.score == "clipped_ratio" else none
+        mixed = _has_both(positive, negative)[:, None, None]
+        return none._replace(low=low & mixed, high=high & mixed)
 
     def fractions(self, logp: jax.Array, batch: Batch) -> Fractions:
-        positive, negative = self._split(batch)
-        mixed = jnp.sum(positive.any(-1) & negative.any(-1))
+        mixed = _has_both(*self._split(batch)).sum()
         return {"effective_negatives": (self.loss(logp, batch)[1]["effective_negatives"] * mixed, mixed)}
 
     def outcomes(self, rewards: Any) -> Any:
@@ -135,3 +135,8 @@ class Disco(Objective):
     def __post_init__(self) -> None:
         if self.graded and (self.radius or self.score == "clipped_ratio"):
             raise UserError("objective.graded has no fixed negatives, which radius and score=clipped_ratio need.")
+
+
+def _has_both(positive: jax.Array, negative: jax.Array) -> jax.Array:
+    """Which groups are mixed."""
+    return positive.any(-1) & negative.any(-1)

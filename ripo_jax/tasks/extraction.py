@@ -30,12 +30,12 @@ def final_answer(text: str, answer_format: AnswerFormat) -> str:
     line = "".join(match.groups("")).partition("<|")[0]  # a base model may write a chat token that is no stop token
     if _BOX.search(line):
         return _last_box(line)
-    if not balanced(line):  # the marker is inside the box
+    if not _balanced(line):  # the marker is inside the box
         return _TEXT_MARKER.sub("", _last_box(text)).strip()
     return line.strip().rstrip(" .。*")
 
 
-def balanced(latex: str) -> bool:
+def _balanced(latex: str) -> bool:
     return _closing(latex + "}", 0) == len(latex)
 
 

@@ -28,7 +28,8 @@ def grade(response: str, problem: Problem, require_think: bool = False) -> float
     if not answer:
         return None
     golds = [problem.answer] if isinstance(problem.answer, str) else problem.answer
-    return float(any(_equal(_normalised(gold), _normalised(answer)) for gold in golds))
+    answer = _normalised(answer)
+    return float(any(_equal(_normalised(gold), answer) for gold in golds))
 
 
 def _normalised(latex: str) -> str:

@@ -27,8 +27,9 @@ def to_batch(groups: Sequence[Group], max_new_tokens: int, mask_truncated: bool)
         logp[where], entropy[where] = answer.logp, answer.entropy
         mask[where] = answer.sampled & (answer.finished or not mask_truncated)
     arrays: dict[str, Any] = {"old_logp": logp, "sampler_logp": logp, "entropy": entropy, "mask": mask}
-    for field, name in (("rewards", "rewards"), ("levels", "levels"), ("problems", "problem")):
-        arrays[field] = np.array([getattr(group, name) for group in groups])
+    arrays["rewards"] = np.array([group.rewards for group in groups])
+    arrays["levels"] = np.array([group.levels for group in groups])
+    arrays["problems"] = np.array([group.problem for group in groups])
     return Batch(**arrays, max_len=max_new_tokens)
 
 
