@@ -31,6 +31,7 @@ class ChatTemplate:
     """A Jinja chat template. It comes with a downloaded model, so it runs in Jinja's sandbox."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )

@@ -19,6 +19,8 @@ from ripo_jax.tasks.problem import AnswerFormat
 class Model:
     path: str = ""  # a Hub id or a folder
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # compute type; auto is float32 on a CPU, else bfloat16
+    lora_rank: Whole = 0  # 0: train all weights; else adapters of this rank on every matrix of every layer
+    lora_alpha: Positive = 32.0  # an adapter's product is scaled by lora_alpha / lora_rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +49,15 @@ class Rollout:
     slots: Count | None = None  # answers decoded at once; none: 64 on a CPU, 256 per replica on accelerators
     tensor: Count | None = None  # devices per sampler replica; none: the fewest that hold the weights with ease
     cache_tokens: Count | None = None  # the cache's size per replica; none: from the device's memory
+    attention: Literal["auto", "xla", "mosaic", "paged"] = "auto"  # for decoding; auto: the best for the device
 
 
 @dataclasses.dataclass(frozen=True)
 class Train:
     minibatch_prompts: Count = 16  # groups per update; it must divide rollout.prompts
-    microbatch_tokens: Count | None = None  # per device, for memory only; none: 512 on a CPU, else 8192
+    microbatch_tokens: Count | None = None  # per device, for memory only; none: 512 on a CPU, else from memory
+    remat: Literal["auto", "off", "light", "full"] = "auto"  # what the backward pass recomputes; auto: from memory
+    attention: Literal["auto", "xla", "mosaic", "cudnn", "splash"] = "auto"  # auto: the best for the device
     learning_rate: NonNegative = 1e-6
     critic_learning_rate: NonNegative = 1e-5  # for PPO
     warmup_steps: Whole = 0
@@ -106,6 +111,7 @@ class Config:
 _OPERATIONAL = {
     *("steps", "checkpoint", "log", "mesh", "train.microbatch_tokens", "objective.max_rounds"),
     *("rollout.slots", "rollout.tensor", "rollout.cache_tokens", "task.workers", "task.timeout_s", "task.memory_gb"),
+    *("rollout.attention", "train.attention", "train.remat"),
 }
 
 
@@ -163,10 +169,17 @@ def experiment(config: Config) -> dict[str, Any]:
     return {key: value for key, value in config.flat().items() if not {key, key.split(".")[0]} & _OPERATIONAL}
 
 
-def digest(config: Config) -> str:
+def differences(before: Config, now: Config) -> dict[str, str]:
+    """For each key that makes them different experiments, how it changed."""
+    old, new = experiment(before), experiment(now)
+    return {key: f"{key} was {old[key]!r}, now {new[key]!r}" for key in new if old.get(key, new[key]) != new[key]}
+
+
+def digest(config: Config, branch: str | None = None) -> str:
     """A short name for the experiment. Keys at their defaults are left out, so a release that adds keys keeps it."""
     defaults = Config().flat() | flatten({"objective": objectives.defaults(config.objective["name"])})
     changed = {key: value for key, value in experiment(config).items() if defaults.get(key) != value}
+    changed |= {"--from": branch} if branch else {}
     return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
 
 

@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can mend."""
+"""The error for mistakes that a user can mend, and the request to stop."""
 
 import contextlib
 import difflib
@@ -9,6 +9,10 @@ from pathlib import Path
 
 class UserError(ValueError):
     """Names a cause and its fix. The command line prints it without a traceback."""
+
+
+class Stopped(Exception):
+    """A signal, whose number is the argument, asked the run to end."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -20,6 +20,7 @@ class ModelFiles:
         self.revision = revision
         self._folder = Path(path).expanduser()
         self._local = self._folder.is_dir()
+        self.location = str(self._folder.resolve()) if self._local else path  # valid from any working directory
         if not self._local:
             with _explained(f"model.path={path} is not a folder, and the Hugging Face Hub did not supply it"):
                 config = huggingface_hub.hf_hub_download(path, "config.json", revision=revision)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -10,10 +11,12 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from ripo_jax.errors import UserError
 
 Axes = tuple[str | None, ...]
+Tree = TypeVar("Tree")
 
 MESH_AXES = ("data", "fsdp", "tensor")
 RULES: dict[str, tuple[str, ...]] = {
     "rows": ("data", "fsdp"),
+    "tokens": ("tensor",),  # between a layer's products, where nothing else can be cut
     "embed": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
@@ -22,27 +25,25 @@ RULES: dict[str, tuple[str, ...]] = {
 _AUTO = (AxisType.Auto,) * len(MESH_AXES)
 
 
-def make_mesh(devices: Sequence[jax.Device], data: int = 1, fsdp: int | None = None, tensor: int = 1) -> Mesh:
-    """The trainer's mesh. Unless given, `fsdp` takes every device that is left."""
-    shape = (data, fsdp or max(len(devices) // (data * tensor), 1), tensor)
-    if math.prod(shape) != len(devices):
+def mesh_shape(devices: int, data: int = 1, fsdp: int | None = None, tensor: int = 1) -> tuple[int, int, int]:
+    """Unless given, `fsdp` takes every device that is left."""
+    shape = (data, fsdp or max(devices // (data * tensor), 1), tensor)
+    if math.prod(shape) != devices:
         raise UserError(
             f"mesh.data × mesh.fsdp × mesh.tensor is {' × '.join(map(str, shape))}, "
-            f"but must equal the number of devices, which is {len(devices)}."
+            f"but must equal the number of devices, which is {devices}."
         )
-    return jax.make_mesh(shape, MESH_AXES, axis_types=_AUTO, devices=devices)
+    return shape
 
 
-def sampler_mesh(mesh: Mesh, tensor: int) -> Mesh:
-    """The same devices as replicas of `tensor` each. It has no FSDP, which would gather every weight per token."""
-    if mesh.size % tensor:
-        raise UserError(f"rollout.tensor is {tensor}, but must divide the number of devices, which is {mesh.size}.")
-    return Mesh(np.reshape(mesh.devices, (-1, 1, tensor)), MESH_AXES, axis_types=_AUTO)
+def make_mesh(devices: Sequence[jax.Device], data: int = 1, fsdp: int | None = None, tensor: int = 1) -> Mesh:
+    """Devices are taken host by host. So `tensor` stays within a host, and so does each replica of the sampler."""
+    ordered = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.process_index, device.id))
+    return Mesh(np.reshape(np.array(ordered), mesh_shape(len(devices), data, fsdp, tensor)), MESH_AXES, _AUTO)
 
 
-def device_memory(mesh: Mesh) -> int | None:
-    """The bytes that JAX may use on one accelerator; None on a CPU."""
-    return (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit")
+def abstract_mesh(shape: tuple[int, int, int]) -> AbstractMesh:
+    return AbstractMesh(shape, MESH_AXES, _AUTO)
 
 
 def ways(mesh: Mesh | AbstractMesh, axis: str) -> int:
@@ -50,13 +51,26 @@ def ways(mesh: Mesh | AbstractMesh, axis: str) -> int:
     return math.prod(mesh.shape[name] for name in RULES[axis])
 
 
-def named(mesh: Mesh, axes: Axes, sizes: Sequence[int]) -> NamedSharding:
+def named(mesh: Mesh | AbstractMesh, axes: Axes, sizes: Sequence[int]) -> NamedSharding:
     """The sharding of an array with these logical axes. An axis that the mesh does not divide is replicated."""
-    return NamedSharding(mesh, _spec(mesh, axes, sizes))
+    return NamedSharding(mesh, spec(mesh, axes, sizes))
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
+
+
+def put(tree: Tree, placed: NamedSharding) -> Tree:
+    """Places values that every host has. Across hosts, `jax.device_put` would send them round to compare them."""
+
+    def one(x: Any) -> jax.Array:
+        if placed.is_fully_addressable or getattr(x, "sharding", None) == placed:
+            return jax.device_put(x, placed)
+        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(one(jax.random.key_data(x)))
+        return jax.make_array_from_callback(np.shape(x), placed, np.asarray(x).__getitem__)
+
+    return jax.tree.map(one, tree)
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
@@ -64,10 +78,10 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty or mesh.size == 1 or not mesh.auto_axes:
         return x
-    return jax.lax.with_sharding_constraint(x, _spec(mesh, axes, x.shape))
+    return jax.lax.with_sharding_constraint(x, spec(mesh, axes, x.shape))
 
 
-def _spec(mesh: Mesh | AbstractMesh, axes: Axes, sizes: Sequence[int]) -> PartitionSpec:
+def spec(mesh: Mesh | AbstractMesh, axes: Axes, sizes: Sequence[int]) -> PartitionSpec:
     def rule(axis: str | None, size: int) -> tuple[str, ...] | None:
         if axis is None or size % ways(mesh, axis):
             return None

@@ -2,13 +2,10 @@ import importlib.metadata
 import os
 
 # Before JAX or the Hub's client is imported. Tests reach no network, and processes that they start inherit this.
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-# Compiling is most of the tests' time. XLA aborts on a flag that it does not know, and the second may not last.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ.update(JAX_NUM_CPU_DEVICES="4", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 import hypothesis
+import jax
 import pytest
 import tiny
 
@@ -16,11 +13,21 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Only `pytest -m gpu` touches an accelerator."""
+    if config.option.markexpr == "gpu":
+        os.environ.update(JAX_PLATFORMS="cuda,cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    else:
+        # Compiling is most of the tests' time. XLA aborts on a flag that it does not know, and the second may not last.
+        os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_backend_optimization_level=0")
+        if importlib.metadata.version("jaxlib").startswith("0.10."):
+            os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """Many tests compile the same tiny programs."""
-    import jax
-
     folder = str(tmp_path_factory.mktemp("xla"))
     os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     jax.config.update("jax_compilation_cache_dir", folder)
@@ -30,3 +37,8 @@ def compilation_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def settings(model_dir, tmp_path):
+    return lambda *args, **changes: tiny.run_config(model_dir, tmp_path, *args, **changes)

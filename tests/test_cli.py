@@ -6,7 +6,7 @@ import sys
 import needs
 import pytest
 
-from ripo_jax import cli, config_files, objectives, sharding
+from ripo_jax import cli, config_files, hardware, objectives
 from ripo_jax.models import weights
 
 
@@ -52,7 +52,10 @@ def test_the_maths_recipe_trains_and_resumes_from_the_command_line(model_dir, tm
         ("--config.model.path=.", "has no config.json"),
         ("--config.task.train=absent.jsonl", "'absent.jsonl' is not a file"),
         ("--config.task.reward=absent.py:f", "no file absent.py"),
-        ("--workdir=gs://bucket/run", "must be a local folder"),
+        ("--workdir=s3://bucket/run", "neither a local path nor one that begins with gs://"),
+        ("--config.train.attention=splash", "does not run on cpu.*Choose from: auto, xla"),
+        ("--from=elsewhere", "a run's folder and a step"),
+        ("--from=elsewhere:5", "is not the folder of a run"),
     ],
 )
 def test_a_mistake_is_explained_before_weights_load(argument, message, model_dir, tmp_path, monkeypatch):
@@ -64,8 +67,8 @@ def test_a_mistake_is_explained_before_weights_load(argument, message, model_dir
 
 
 def test_a_model_that_cannot_fit_is_refused(model_dir, monkeypatch):
-    monkeypatch.setattr(sharding, "device_memory", lambda mesh: 50_000)
-    with pytest.raises(SystemExit, match="Use a smaller model, or more devices"):
+    monkeypatch.setattr(hardware, "_chip", lambda device: hardware.Chip("small", "gpu", 50_000))
+    with pytest.raises(SystemExit, match="Use model.lora_rank, or more devices"):
         cli.main(["--config=quickstart", f"--config.model.path={model_dir}"])
 
 

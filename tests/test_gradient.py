@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 
 from ripo_jax import config, objectives
 from ripo_jax.episodes import Answer, Group
-from ripo_jax.models import head, weights
+from ripo_jax.models import backends, head, weights
 from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.transformer import MATRICES, Transformer
 from ripo_jax.training.critic import Critic
 from ripo_jax.training.gradient import Gradient, to_batch
-from ripo_jax.training.packing import MicroBatch, Packer
-from ripo_jax.training.passes import Passes, Scores, read_scores
+from ripo_jax.training.packing import Packer
+from ripo_jax.training.passes import Compute, Passes, Scores, read_scores
 
 LIMIT, TEMPERATURE = 40, 0.8
 PROMPT_LENGTHS = [1, 9, 5, 14]
@@ -91,25 +92,25 @@ def unsplit(objective, model, old, groups, mask_truncated=False):
         return objective(logp, batch.replace(entropy=entropy))[0]
 
     value, cotangents = jax.jit(jax.value_and_grad(loss, (0, 1)))(logp, entropy)
-    return value, pull_back(list(cotangents))[0]
+    return value, pull_back(list(cotangents))[0].trained()
 
 
 @functools.cache
-def passes(arch, mesh, dtype=jnp.float32):
-    return Passes(
-        arch, tiny.mesh(*mesh), dtype, functools.partial(read_scores, head.Distribution(tiny.VOCAB, TEMPERATURE))
-    )
+def passes(arch, mesh, compute):
+    read = functools.partial(read_scores, head.Distribution(tiny.VOCAB, TEMPERATURE), compute)
+    return Passes(arch, tiny.mesh(*mesh), compute, read)
 
 
-def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_truncated=False, dtype=jnp.float32):
+def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_truncated=False, **how):
+    compute = Compute(**how)
     place = functools.partial(jax.device_put, device=weights.shardings(model.arch, tiny.mesh(*mesh)))
-    packer = Packer(mesh[0] * mesh[1], tokens, 14, LIMIT)
-    gradient = Gradient(objective, passes(model.arch, mesh, dtype), packer)
+    packer = Packer(mesh[0] * mesh[1], tokens, 14, LIMIT, compute.attention)
+    gradient = Gradient(objective, passes(model.arch, mesh, compute), packer)
     batch = to_batch(groups, LIMIT, mask_truncated)
     wanted = {k: x for k, x in extras(batch.old_logp).items() if k != "sampler_logp" or objective.tis_cap}
     batch = gradient.prepare(batch.replace(**wanted))
     reference = place(shifted(old, -0.02)) if objective.needs_reference else None
-    minibatch = gradient.minibatch(groups, batch, None if dtype == jnp.float32 else place(old), reference)
+    minibatch = gradient.minibatch(groups, batch, None if compute.dtype == jnp.float32 else place(old), reference)
     grads, report = jax.device_get(gradient(place(model), minibatch, moved=model is not old))
     return grads, report.metrics
 
@@ -145,6 +146,38 @@ def test_micro_batch_size_and_mesh_change_nothing(old, name, mesh, tokens):
     assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
 
 
+def segments_only(q, k, v, until):
+    """Reads the mask as splash attention and cuDNN do."""
+    return jax.nn.dot_product_attention(q, k, v, mask=until[:, None, :, None] == until[:, None, None], is_causal=True)
+
+
+class SegmentBackend(backends.Backend):
+    def kernel(self, name):
+        return segments_only
+
+
+def test_repeated_prompts_light_recomputation_and_spread_heads_change_nothing(old):
+    """Four devices share two key/value heads."""
+    objective, groups, model = objectives.make("ripo"), sampled_by(old), shifted(old, 0.03)
+    attention = SegmentBackend("segments", "", grain=64, shares_prompts=False, answers_per_row=5)
+    grads, _ = accumulated(objective, model, old, groups, (1, 1, 4), attention=attention, short_remat="light")
+    assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
+
+
+def test_adapters_get_the_gradient_that_the_chain_rule_gives_through_merged_weights(old):
+    objective, groups, arch = objectives.make("ripo"), sampled_by(old), dataclasses.replace(old.arch, lora_rank=4)
+    adapters = shifted(weights.fresh(arch, tiny.mesh(), jax.random.key(0)), 0.005)
+
+    def merged(adapters):
+        products = {name: adapters[f"{name}_lora_b"] @ adapters[f"{name}_lora_a"] for name in MATRICES}
+        return {name: old.named_weights()[name] + 32 / 4 * product for name, product in products.items()}
+
+    matrices, pull_back = jax.vjp(merged, adapters)
+    whole = unsplit(objective, old.replace(matrices), old, groups)[1]
+    grads, _ = accumulated(objective, Transformer(arch, old.named_weights() | adapters), old, groups, (1, 2, 2))
+    assert_same_gradient(grads, pull_back({name: whole[name] for name in MATRICES})[0])
+
+
 @pytest.mark.parametrize("name", ["ripo", "disco"])
 @pytest.mark.parametrize("mask_truncated", [False, True])
 def test_a_policy_that_has_not_moved(old, name, mask_truncated):
@@ -162,7 +195,7 @@ def test_in_bfloat16_the_trainer_s_own_old_log_probs_give_a_ratio_of_one(old):
 
 
 def test_uniform_groups_are_skipped_and_the_gap_is_still_measured(old):
-    gradient = Gradient(objectives.make("ripo"), passes(old.arch, (1, 1, 1)), Packer(1, 64, 14, LIMIT))
+    gradient = Gradient(objectives.make("ripo"), passes(old.arch, (1, 1, 1), Compute()), Packer(1, 64, 14, LIMIT))
     batch = gradient.prepare(to_batch(sampled_by(old), LIMIT, False))
     assert gradient.minibatch(sampled_by(old), batch).active.sum(1).tolist() == [4, 4, 0, 4]
     all_wrong = make_groups(PROMPT_LENGTHS, LENGTHS, np.zeros((4, 4)))  # and sampler log-probs of 0
@@ -172,8 +205,8 @@ def test_uniform_groups_are_skipped_and_the_gap_is_still_measured(old):
 
 def test_the_critic_starts_from_the_policy_and_gives_the_unsplit_gradient(old, model_dir):
     mesh, groups = tiny.mesh(1, 2, 2), sampled_by(old)
-    critic = Critic(old.arch, mesh, jnp.float32, Packer(2, 80, 14, LIMIT), config.Train(), 0.2)
-    start = critic.from_policy(tiny.load(model_dir, mesh))
+    critic = Critic(old.arch, mesh, Compute(), Packer(2, 80, 14, LIMIT), config.Train(), 0.2)
+    start = critic.from_policy(tiny.load(model_dir, mesh), jax.random.key(0))
     assert start.named_weights()["gate"].addressable_shards[0].data.shape == (2, 32, 16)
     chex.assert_trees_all_equal(jax.device_get(start.layers.weights), jax.device_get(old.layers.weights))
 
@@ -187,7 +220,7 @@ def test_the_critic_starts_from_the_policy_and_gives_the_unsplit_gradient(old, m
     np.testing.assert_allclose(values, batch.mask * plain_values(jax.device_get(before)), atol=1e-5)
     batch = objectives.make("ppo").prepare(batch.replace(values=values))
     expected = jax.grad(lambda model: objectives.value_loss(plain_values(model), batch, 0.2))(jax.device_get(after))
-    assert_same_gradient(jax.device_get(critic.gradient(after, groups, batch)[0]), expected)
+    assert_same_gradient(jax.device_get(critic.gradient(after, groups, batch)[0]), expected.trained())
 
 
 def test_with_every_answer_masked_the_gradient_is_zero(old):
@@ -200,13 +233,16 @@ def test_with_every_answer_masked_the_gradient_is_zero(old):
     shapes=st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, LIMIT), min_size=3, max_size=3)), min_size=1),
     rows=st.integers(1, 4),
     tokens=st.integers(1, 200),
+    attention=st.sampled_from([backends.XLA, dataclasses.replace(backends.CUDNN, grain=32, answers_per_row=4)]),
 )
-def test_packing_scores_each_sampled_token_once_in_its_own_context(shapes, rows, tokens):
+def test_packing_scores_each_sampled_token_once_in_its_own_context(shapes, rows, tokens, attention):
     groups = make_groups(*zip(*shapes, strict=True), np.zeros((len(shapes), 3)))
-    packer, wanted = Packer(rows, tokens, 30, LIMIT), np.arange(3 * len(groups)).reshape(-1, 3) % 5 != 1
+    packer, wanted = Packer(rows, tokens, 30, LIMIT, attention), np.arange(3 * len(groups)).reshape(-1, 3) % 5 != 1
     seen = []
     for micro in packer.pack(groups, wanted):
         assert micro.tokens.shape in [(rows, length) for length in packer.lengths]
+        assert micro.tokens.shape[1] % attention.grain == 0
+        assert max(len(set(row[row >= 0] // LIMIT)) for row in micro.destination) <= (attention.answers_per_row or 999)
         for r, i in np.argwhere(micro.destination >= 0):
             q, g, t = np.unravel_index(micro.destination[r, i], (len(groups), 3, LIMIT))
             context = [j for j in range(micro.source[r, i] + 1) if micro.visible_until[r, j] > micro.source[r, i]]
@@ -234,9 +270,9 @@ def test_one_long_answer_does_not_make_the_other_rows_long():
 
 def test_a_long_row_never_holds_its_logits_or_its_attention_matrix():
     arch = Architecture.from_config(tiny.CONFIG | {"vocab_size": 151_936})
-    mesh, length = tiny.mesh(), 16_384
-    model, scores = weights.abstract(arch, mesh), Scores(*[jax.ShapeDtypeStruct((1, 1, length), jnp.float32)] * 2)
-    micro = MicroBatch(*[jax.ShapeDtypeStruct((1, length), jnp.int32)] * 6)
-    program = Passes(arch, mesh, jnp.float32, functools.partial(read_scores, head.Distribution(151_669)))._backward
-    compiled = program.lower(lambda s, _: jnp.sum(s.logp + s.entropy), model, model, micro, scores, None).compile()
+    scores = Scores(*[jax.ShapeDtypeStruct((1, 1, 16_384), jnp.float32)] * 2)
+    program = Passes(
+        arch, tiny.mesh(), Compute(), functools.partial(read_scores, head.Distribution(151_669), Compute())
+    )
+    compiled = program.trace(lambda s, _: jnp.sum(s.logp + s.entropy), 16_384, scores, None).lower().compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**30  # the logits are 9.3 GiB, the attention 4 GiB a layer

@@ -9,7 +9,8 @@ import needs
 import numpy as np
 import pytest
 
-from ripo_jax.models import attention, head, products
+from ripo_jax.models import head, products
+from ripo_jax.models.kernels import xla
 
 
 def normal(seed, *shape):
@@ -25,7 +26,7 @@ def test_packed_attention_matches_a_written_out_mask(block):
     until = jnp.array([[8, 8, 8, 5, 5, 8, 8, 8, 12, 12, 12, 12, 13]])
     inputs, weight = (normal(0, 1, 13, 4, 8), normal(1, 1, 13, 2, 8), normal(2, 1, 13, 2, 8)), normal(3, 1, 13, 4, 8)
 
-    fast, fast_back = jax.vjp(lambda *qkv: attention.packed(until, block)(*qkv, None, 0)[0], *inputs)
+    fast, fast_back = jax.vjp(lambda *qkv: xla.packed(*qkv, until, block), *inputs)
     slow, slow_back = jax.vjp(lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=mask), *inputs)
     chex.assert_trees_all_close((fast, fast_back(weight)), (slow, slow_back(weight)), atol=1e-5)
 

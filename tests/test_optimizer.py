@@ -15,7 +15,7 @@ def filled(model, value):
 def test_a_hundred_small_steps_are_not_rounded_away(model_dir):
     model = tiny.load(model_dir)
     optimizer = Optimizer(model.arch, tiny.mesh(), weight_decay=0.0, grad_clip=1.0)
-    state, grads = optimizer.init(filled(model, 1.0)), filled(model, 0.5)
+    state, grads = optimizer.init(filled(model, 1.0)), filled(model.trained(), 0.5)
     for _ in range(100):
         state, _ = optimizer.apply(state, grads, 1e-6)
     chex.assert_type(jax.tree.leaves(state[:3]), jnp.float32)
@@ -29,22 +29,24 @@ def test_updates_follow_adamw_with_clipping_and_stay_sharded(model_dir):
     optimizer = Optimizer(model.arch, mesh, weight_decay=0.1, grad_clip=1.0)
     state, w, m, v = optimizer.init(filled(model, 2.0)), 2.0, 0.0, 0.0
     for t, norm in enumerate([30.0, 0.2], 1):
-        state, reported = optimizer.apply(state, filled(model, norm / root), 0.01)
+        state, reported = optimizer.apply(state, filled(model.trained(), norm / root), 0.01)
         g = min(norm, 1.0) / root
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
         w -= 0.01 * (m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8) + 0.1 * w)
         np.testing.assert_allclose(reported, norm, rtol=1e-4)
     np.testing.assert_allclose(state.model.embedding[...], w, rtol=1e-6)
-    assert {part.embedding[...].addressable_shards[0].data.shape for part in state[:3]} == {(12, 16)}
+    assert {part["embedding"].addressable_shards[0].data.shape for part in (state.model.trained(), *state[1:3])} == {
+        (12, 16)
+    }
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_non_finite_gradient_changes_nothing(model_dir, poison):
     model = tiny.load(model_dir)
-    optimizer, grads = Optimizer(model.arch, tiny.mesh(), 0.01, 1.0), filled(model, 0.1)
+    optimizer, grads = Optimizer(model.arch, tiny.mesh(), 0.01, 1.0), filled(model.trained(), 0.1)
     state, _ = optimizer.apply(optimizer.init(model), grads, 0.01)
     before = jax.tree.map(np.array, state)
-    grads.final_norm[...] = grads.final_norm[...].at[0].set(poison)
+    grads["final_norm"] = grads["final_norm"].at[0].set(poison)
     state, norm = optimizer.apply(state, grads, 0.01)
     assert not np.isfinite(norm)
     chex.assert_trees_all_equal(state, before)

@@ -9,7 +9,7 @@ import scipy.stats
 import tiny
 import twins
 
-from ripo_jax import sharding
+from ripo_jax.hardware import Chip, Machines
 from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.rollout.scheduler import fewest_pages
@@ -72,7 +72,7 @@ def test_any_stop_id_ends_an_answer_and_spare_ids_are_never_drawn(model):
         {"slots": 3, "horizon": 1},
         {"page_size": 16, "horizon": 64},
         {"mesh": (1, 2, 2), "slots": 3},
-        {"mesh": (1, 2, 2), "slots": 6, "tensor": 2},
+        {"mesh": (1, 2, 2), "slots": 6, "tensor": 2, "unrolled": True},
         {"mesh": (1, 4, 1), "tensor": 4},  # more devices than key/value heads
     ],
     ids=str,
@@ -112,12 +112,12 @@ def test_each_draw_has_its_own_key(model_dir):
     assert len(np.unique(stretches, axis=0)) == len(stretches)
 
 
-def test_on_an_accelerator_the_cache_takes_what_the_weights_leave(model, monkeypatch):
+def test_on_an_accelerator_the_cache_takes_what_the_weights_leave(model):
     parameters, page_bytes = sum(w.size for w in jax.tree.leaves(model)), 2 * 2 * 64 * 16 * 2
-    monkeypatch.setattr(sharding, "device_memory", lambda mesh: 10**6)
-    chosen = choose(model.arch, tiny.mesh(fsdp=4), jnp.bfloat16, answers=400, max_tokens=1000, resident_bytes=12)
+    machines = Machines(Chip("small", "tpu", 10**6), devices=8, per_host=4)
+    chosen = choose(model.arch, machines, jnp.bfloat16, answers=800, max_tokens=1000, resident=5000)
     assert (chosen.tensor, chosen.slots) == (1, 100)
-    assert 0 <= 0.8e6 - parameters * (12 / 4 + 2) - chosen.pages * page_bytes < page_bytes
+    assert 0 <= 0.85e6 - 5000 - parameters * 2 - chosen.pages * page_bytes < page_bytes
 
 
 def test_an_overlong_prompt_is_refused(model):

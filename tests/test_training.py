@@ -3,13 +3,13 @@
 import functools
 import json
 import logging
+import pathlib
 
 import chex
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
-import tiny
+from tiny import rollouts, stored, timeless
 
 from ripo_jax.errors import UserError
 from ripo_jax.training import loop, optimizer
@@ -17,25 +17,6 @@ from ripo_jax.training.run_folder import RunFolder
 from ripo_jax.training.setup import Setup
 
 ONE = jax.devices()[:1]
-
-
-@pytest.fixture
-def settings(model_dir, tmp_path):
-    return lambda *args, **changes: tiny.run_config(model_dir, tmp_path, *args, **changes)
-
-
-def stored(workdir, step, item="weights"):
-    """An item of a checkpoint, read by orbax alone."""
-    with ocp.StandardCheckpointer() as reader:
-        return jax.device_get(reader.restore(workdir / "checkpoints" / str(step) / item))
-
-
-def rollouts(workdir, step):
-    return [json.loads(line) for line in (workdir / "rollouts" / f"{step}.jsonl").read_text().splitlines()]
-
-
-def timeless(metrics):
-    return [{key: value for key, value in row.items() if not key.startswith("seconds")} for row in metrics]
 
 
 def test_what_a_run_stores(settings, model_dir, tmp_path):
@@ -125,7 +106,7 @@ def test_a_resumed_run_repeats_an_unbroken_one(objective, changes, items, settin
     def interrupt(self, metrics, rows, log=RunFolder.log):
         log(self, metrics, rows)
         if metrics["step"] == 3:
-            with (self.path / "metrics.jsonl").open("a") as file:
+            with pathlib.Path(self.path, "metrics.jsonl").open("a") as file:
                 file.write('{"step": 4, "rew')
             raise KeyboardInterrupt
 
@@ -233,7 +214,7 @@ def test_a_run_that_dynamic_sampling_stopped_goes_on_with_more_rounds(settings, 
 
 
 def test_the_reference_and_the_critic_exist_only_where_needed(settings):
-    updaters = [Setup(settings(name), ONE).updater() for name in ("grpo", "grpo_er", "ppo")]
+    updaters = [Setup(settings(name), ONE).load(None)[0] for name in ("grpo", "grpo_er", "ppo")]
     assert [(u.reference is not None, u.critic is not None) for u in updaters] == [(0, 0), (1, 0), (0, 1)]
 
 

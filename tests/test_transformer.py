@@ -12,6 +12,7 @@ import pytest
 import safetensors.numpy
 import tiny
 
+from ripo_jax import hardware
 from ripo_jax.errors import UserError
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import attention, head, weights
@@ -58,7 +59,7 @@ def compare_with_transformers(folder, prompts, stop_ids, tolerance):
         expected = theirs(torch.tensor(prompts[:1])).logits.numpy()
     chex.assert_trees_all_close(our_logits(model, np.array(prompts[:1])), expected, atol=tolerance, rtol=0)
 
-    shapes = sizes.choose(model.arch, tiny.mesh(), jnp.float32, answers=4, max_tokens=100)
+    shapes = sizes.choose(model.arch, hardware.present(jax.devices()[:1]), jnp.float32, answers=4, max_tokens=100)
     sampler = Sampler(model.arch, tiny.mesh(), jnp.float32, Sampling(model.arch.vocab, stop_ids, 0), shapes)
     for prompt, group in zip(prompts, sampler.generate(model, prompts, 2, 24, jax.random.key(0)), strict=True):
         ids = torch.tensor([prompt])

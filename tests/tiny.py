@@ -4,6 +4,7 @@ import json
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import safetensors.numpy
 import tokenizers
 
@@ -77,6 +78,26 @@ def write_model(folder, **changes):
     return folder
 
 
+def stored(workdir, step, item="weights"):
+    """An item of a checkpoint, read by orbax alone."""
+    path = workdir / "checkpoints" / str(step) / item
+    with ocp.PyTreeCheckpointer() as reader:
+        shapes = reader.metadata(path).item_metadata.tree
+        return reader.restore(path, restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), shapes))
+
+
+def rows(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def rollouts(workdir, step):
+    return rows(workdir / "rollouts" / f"{step}.jsonl")
+
+
+def timeless(metrics):
+    return [{key: value for key, value in row.items() if not key.startswith("seconds")} for row in metrics]
+
+
 def mesh(data=1, fsdp=1, tensor=1):
     return sharding.make_mesh(jax.devices()[: data * fsdp * tensor], data, fsdp, tensor)
 
@@ -88,8 +109,8 @@ def load(folder, on=None, dtype=np.float32):
 
 def run_config(model_dir, folder, objective="ripo", reward="parity", **changes):
     """A checked config for a few quick steps. In `changes`, a double underscore stands for the dot."""
-    rows = [{"prompt": f"{7**i % 1000}+{i}" * (1 + i % 3), "answer": "0"} for i in range(10)]
-    (folder / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    problems = [{"prompt": f"{7**i % 1000}+{i}" * (1 + i % 3), "answer": "0"} for i in range(10)]
+    (folder / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in problems))
     (folder / "rewards.py").write_text(REWARDS)
     values = config.base(objective)
     values.update_from_flattened_dict(

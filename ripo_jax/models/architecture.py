@@ -49,6 +49,8 @@ class Architecture:
     qk_norm: bool
     tied: bool
     critic: bool = False  # the head gives one value, and not a logit for each token
+    lora_rank: int = 0  # above 0, each layer's matrices are frozen and get an adapter of this rank
+    lora_alpha: float = 32.0  # an adapter's product is scaled by lora_alpha / lora_rank
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Architecture":

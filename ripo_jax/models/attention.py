@@ -1,96 +1,94 @@
-"""Attention in plain XLA: over packed rows for training, and over a paged cache for sampling."""
+"""Attention as the transformer calls it: over packed rows for training, and over a paged cache for sampling.
+
+Heads and rows are independent, so each device runs a kernel on its own share of them.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
-from ripo_jax.models.products import contract
+from ripo_jax import sharding
+from ripo_jax.models.backends import XLA, Backend
+from ripo_jax.models.kernels import xla
 from ripo_jax.models.transformer import Attend
-
-_MASKED = -1e30
-PAGES_PER_BLOCK = 4  # A page table's width is a multiple of this.
 
 
 class Cache(NamedTuple):
-    keys: jax.Array  # [layers, pages, page size, K, D]
+    keys: jax.Array  # [K, layers, pages, page size, D], where K is `spread_kv_heads`
     values: jax.Array  # the same
 
 
-def packed(visible_until: jax.Array, block: int = 512) -> Attend:
+def spread_kv_heads(heads: int, kv_heads: int, devices: int) -> int:
+    """The key/value heads that there are once each of the `devices` has those that its query heads need."""
+    return kv_heads if heads % devices else math.lcm(kv_heads, devices)
+
+
+def packed(visible_until: jax.Array, backend: Backend = XLA) -> Attend:
     """Causal attention where the token at index j is seen by those at j <= i < visible_until[b, j].
 
     A prompt stays visible to the end of the answers that follow it, and an answer only to its own end. So several
-    answers share one prompt, and several prompts one row. Queries go `block` at a time, so memory is linear in T.
+    answers can share one prompt, and several prompts one row.
     """
-    length = visible_until.shape[1]
-    blocks = -(-length // block)
-    block = -(-length // blocks)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None, _: jax.Array) -> tuple[jax.Array, None]:
-        def one_block(queries: jax.Array, start: jax.Array | int) -> jax.Array:
-            i = start + jnp.arange(block)[:, None]
-            visible = (jnp.arange(length) <= i) & (i < visible_until[:, None, :])
-            weights = jax.nn.softmax(_scores(queries, k, visible), axis=-1)
-            return _by_token(_mix(weights, v)).astype(q.dtype)
-
-        if blocks == 1:
-            return one_block(q, 0), cache
-        padded = jnp.pad(q, ((0, 0), (0, blocks * block - length), (0, 0), (0, 0)))
-        pieces = jnp.moveaxis(padded.reshape(len(q), blocks, block, *q.shape[2:]), 1, 0)
-        out = jax.lax.map(lambda item: jax.checkpoint(one_block)(*item), (pieces, block * jnp.arange(blocks)))
-        return jnp.moveaxis(out, 0, 1).reshape(padded.shape)[:, :length], cache
+        k, v = _spread(q, k, v)
+        by_head, by_row = _spec(q, "rows", None, "heads", None), _spec(visible_until, "rows", None)
+        kernel = _per_device(backend.kernel("packed"), (by_head, by_head, by_head, by_row), by_head)
+        return kernel(q, k, v, visible_until), cache
 
     return attend
 
 
-def paged(tables: jax.Array, positions: jax.Array, live: jax.Array) -> Attend:
+def paged(tables: jax.Array, positions: jax.Array, live: jax.Array, backend: Backend = XLA) -> Attend:
     """Stores the new keys and values, then attends to each row's pages up to each token's position.
 
     `tables` [B, W] lists each row's pages; `positions` and `live` are [B, T]. Tokens that are not live go to page 0,
-    which no sequence owns. Rows may be pieces of one sequence, since all are stored before any is read. The pages are
-    read a block at a time with a running softmax, as far as the longest live context and no further.
+    which no sequence owns. Rows may be pieces of one sequence, since all are stored before any is read. The back end
+    serves for T = 1.
     """
     positions = jnp.where(live, positions, 0)
 
+    def on_device(q: jax.Array, new: Cache, cache: Cache, where: tuple[jax.Array, ...]) -> tuple[jax.Array, Cache]:
+        tables, positions, live, layer = where
+        kv_heads, layers, pages, page_size, size = cache.keys.shape
+        # Layers are folded into pages, so that no layer's part of the cache is ever sliced out.
+        page = layer * pages + jnp.where(live, jnp.take_along_axis(tables, positions // page_size, axis=1), 0)
+        lines = (page[..., None] + jnp.arange(kv_heads) * layers * pages) * page_size + positions[..., None] % page_size
+        stored = [old.reshape(-1, size).at[lines].set(x) for old, x in zip(cache, new, strict=True)]
+        keys, values = (x.reshape(kv_heads, -1, page_size, size) for x in stored)
+        pool = (keys, values, layer * pages + tables)
+        if q.shape[1] == 1:
+            out = backend.kernel("paged")(q[:, 0], *pool, positions[:, 0] + 1)[:, None]
+        else:
+            out = xla.paged_tokens(q, *pool, positions + 1)
+        return out, Cache(*(x.reshape(cache.keys.shape) for x in stored))
+
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, layer: jax.Array) -> tuple[jax.Array, Cache]:
-        page_size = cache.keys.shape[2]
-        span = PAGES_PER_BLOCK * page_size
-        page = jnp.where(live, jnp.take_along_axis(tables, positions // page_size, axis=1), 0)
-        where = (layer, page, positions % page_size)
-        cache = Cache(cache.keys.at[where].set(k), cache.values.at[where].set(v))
-
-        def add_block(block: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            top, total, mixed = state
-            pages = jax.lax.dynamic_slice_in_dim(tables, block * PAGES_PER_BLOCK, PAGES_PER_BLOCK, axis=1)
-            keys, values = (x[layer, pages].reshape(len(q), span, *k.shape[2:]) for x in cache)
-            scores = _scores(q, keys, block * span + jnp.arange(span) <= positions[..., None])
-            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-            return new_top, decay * total + weights.sum(-1, keepdims=True), decay * mixed + _mix(weights, values)
-
-        rows, tokens, heads, size = q.shape
-        shape = (rows, k.shape[2], heads // k.shape[2], tokens)
-        zeros = jnp.zeros((*shape, 1), jnp.float32)
-        start = (zeros + _MASKED, zeros, jnp.zeros((*shape, size), jnp.float32))
-        _, total, mixed = jax.lax.fori_loop(0, positions.max() // span + 1, add_block, start)
-        return _by_token(mixed / total).astype(q.dtype), cache
+        by_head = _spec(q, None, None, "heads", None)
+        stored = PartitionSpec(by_head[2])
+        kernel = _per_device(on_device, (by_head, by_head, stored, PartitionSpec()), (by_head, stored))
+        return kernel(q, Cache(*_spread(q, k, v)), cache, (tables, positions, live, layer))
 
     return attend
 
 
-def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
-    """Float32 [B, K, H/K, T, S], for q [B, T, H, D], k [B, S, K, D] and visible [B, T, S]."""
-    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
-    scores = contract("btkgd,bskd->bkgts", grouped, k) / math.sqrt(q.shape[3])
-    return jnp.where(visible[:, None, None], scores, _MASKED)
+def _spread(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
+    mesh = jax.sharding.get_abstract_mesh()
+    copies = spread_kv_heads(q.shape[2], k.shape[2], 1 if mesh.empty else sharding.ways(mesh, "heads")) // k.shape[2]
+    return [jnp.repeat(x, copies, axis=2) for x in (k, v)]
 
 
-def _mix(weights: jax.Array, v: jax.Array) -> jax.Array:
-    return contract("bkgts,bskd->bkgtd", weights.astype(v.dtype), v)
+def _spec(x: jax.Array, *axes: str | None) -> PartitionSpec:
+    mesh = jax.sharding.get_abstract_mesh()
+    return PartitionSpec(*[None] * x.ndim) if mesh.empty else sharding.spec(mesh, axes, x.shape)
 
 
-def _by_token(x: jax.Array) -> jax.Array:
-    """[B, K, H/K, T, D] to [B, T, H, D]."""
-    return jnp.moveaxis(x, 3, 1).reshape(x.shape[0], x.shape[3], -1, x.shape[4])
+def _per_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.size == 1:
+        return function
+    return jax.shard_map(function, in_specs=inputs, out_specs=outputs, axis_names={*mesh.auto_axes}, check_vma=False)

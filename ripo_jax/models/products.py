@@ -18,7 +18,8 @@ def contract(spec: str, a: jax.Array, b: jax.Array, out: DTypeLike = jnp.float32
 def linear(x: jax.Array, matrix: jax.Array, out: DTypeLike | None = None) -> jax.Array:
     """`x @ matrix.T`, for x [..., in] and matrix [out, in]."""
     out = out or x.dtype
-    if jax.default_backend() != "cpu" or math.prod(x.shape[:-1]) > _FEW_ROWS:
+    device = jax.sharding.get_abstract_mesh().abstract_device  # the one compiled for, which need not be present
+    if (device.device_kind if device else jax.default_backend()) != "cpu" or math.prod(x.shape[:-1]) > _FEW_ROWS:
         return contract("...i,oi->...o", x, matrix, out)
     # With few rows a CPU is much faster at `matrix @ x.T`. The barriers stop XLA from turning it back.
     columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)

@@ -5,11 +5,12 @@ Matrices are [out, in], as Hugging Face stores them. Layers are stacked on a lea
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from ripo_jax.models.architecture import Architecture
@@ -19,7 +20,16 @@ from ripo_jax.sharding import constrain
 # (q [B, T, H, D], k and v [B, T, K, D], cache, layer index) -> (output [B, T, H, D], cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
 
+Weights = dict[str, Any]  # arrays, or their shardings or shapes, under the names of `weights.table`
+# What the backward pass recomputes of a layer: nothing; all but its matrix products and attention; everything.
+Remat = Literal["off", "light", "full"]
+
+MATRICES = ("q", "k", "v", "out", "gate", "up", "down")
 _OUTSIDE_LAYERS = ("embedding", "final_norm", "head")
+
+
+def is_trained(arch: Architecture, name: str) -> bool:
+    return not arch.lora_rank or "_lora_" in name or (arch.critic and name == "head")
 
 
 class Layer(nnx.Module):
@@ -30,39 +40,49 @@ class Layer(nnx.Module):
     def __call__(
         self, x: jax.Array, angles: jax.Array, attend: Attend, cache: Any, index: jax.Array
     ) -> tuple[jax.Array, Any]:
-        h = self._norm("attention_norm", x)
+        h = constrain(self._norm("attention_norm", x), "rows", None, None)
         q, k, v = (self._heads(name, h) for name in "qkv")
         if self.arch.qk_norm:
             q, k = self._norm("q_norm", q), self._norm("k_norm", k)
         attended, cache = attend(_rotate(q, angles), _rotate(k, angles), v, cache, index)
-        x = constrain(x + self._project("out", attended.reshape(*x.shape[:2], -1)), "rows", None, None)
+        x = constrain(x + self._project("out", attended.reshape(*x.shape[:2], -1)), "rows", "tokens", None)
 
-        h = self._norm("mlp_norm", x)
+        h = constrain(self._norm("mlp_norm", x), "rows", None, None)
         h = constrain(jax.nn.silu(self._project("gate", h)) * self._project("up", h), "rows", None, "mlp")
-        return constrain(x + self._project("down", h), "rows", None, None), cache
+        return constrain(x + self._project("down", h), "rows", "tokens", None), cache
 
     def _heads(self, name: str, x: jax.Array) -> jax.Array:
         y = self._project(name, x).reshape(*x.shape[:2], -1, self.arch.head_dim)
         return constrain(y, "rows", None, "heads", None)
 
     def _project(self, name: str, x: jax.Array) -> jax.Array:
-        y = linear(x, self.weights[name][...].astype(x.dtype))
-        bias = f"{name}_bias"
-        return y + self.weights[bias][...].astype(x.dtype) if bias in self.weights else y
+        def weight(suffix: str) -> jax.Array:
+            return self.weights[name + suffix][...].astype(x.dtype)
+
+        # Gathered over FSDP here. Left alone, the TPU compiler passes the parts round a ring, in the mesh's order.
+        y = linear(x, constrain(weight(""), *((None, "mlp") if name in ("out", "down") else ("mlp", None))))
+        if f"{name}_lora_a" in self.weights:
+            y += linear(linear(x, weight("_lora_a")) * (self.arch.lora_alpha / self.arch.lora_rank), weight("_lora_b"))
+        return checkpoint_name(y + weight("_bias") if f"{name}_bias" in self.weights else y, "kept")
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
         return _rms_norm(x, self.weights[name][...], self.arch.norm_eps)
 
 
 class Transformer(nnx.Module):
-    """The policy. `weights` has the entries of `models.weights.table`, as arrays or as their shardings or shapes."""
+    """The policy. With each layer's weights in a list and not stacked, its layers are unrolled and not scanned."""
 
     def __init__(self, arch: Architecture, weights: Mapping[str, Any]) -> None:
         self.arch = arch
         self.embedding = nnx.Param(weights["embedding"])
         self.final_norm = nnx.Param(weights["final_norm"])
         self.head = nnx.Param(weights["head"]) if "head" in weights else nnx.data(None)
-        self.layers = Layer(arch, {name: w for name, w in weights.items() if name not in _OUTSIDE_LAYERS})
+        inside = {name: w for name, w in weights.items() if name not in _OUTSIDE_LAYERS}
+        self.layers: Any = (
+            nnx.List(Layer(arch, {name: w[i] for name, w in inside.items()}) for i in range(arch.layers))
+            if isinstance(weights["q"], list)
+            else Layer(arch, inside)
+        )
 
     def __call__(
         self,
@@ -72,28 +92,41 @@ class Transformer(nnx.Module):
         cache: Any = None,
         *,
         dtype: DTypeLike = jnp.float32,
-        remat: bool = False,
+        remat: Remat = "off",
     ) -> tuple[jax.Array, Any]:
         """Final hidden states [B, T, E] for tokens and positions [B, T], and the cache as `attend` left it."""
-        x = constrain(self.embedding[...][tokens].astype(dtype), "rows", None, None)
+        x = constrain(self.embedding[...][tokens].astype(dtype), "rows", "tokens", None)
         angles = positions[..., None, None] * jnp.asarray(self.arch.rope_frequencies())
 
         def step(carry: tuple[jax.Array, Any], item: tuple[Layer, Any]) -> tuple[tuple[jax.Array, Any], None]:
             layer, index = item
             return layer(carry[0], angles, attend, carry[1], index), None
 
-        body = jax.checkpoint(step, prevent_cse=False) if remat else step
-        (x, cache), _ = jax.lax.scan(body, (x, cache), (self.layers, jnp.arange(self.arch.layers)))
-        return _rms_norm(x, self.final_norm[...], self.arch.norm_eps), cache
+        if isinstance(self.layers, Layer):
+            kept = jax.checkpoint_policies.save_only_these_names("kept") if remat == "light" else None
+            body = step if remat == "off" else jax.checkpoint(step, prevent_cse=False, policy=kept)
+            (x, cache), _ = jax.lax.scan(body, (x, cache), (self.layers, jnp.arange(self.arch.layers)))
+        else:
+            body = jax.jit(step)  # so that a layer is traced and lowered once
+            for index, layer in enumerate(self.layers):
+                (x, cache), _ = body((x, cache), (layer, jnp.int32(index)))
+        return constrain(_rms_norm(x, self.final_norm[...], self.arch.norm_eps), "rows", None, None), cache
 
     def head_matrix(self) -> jax.Array:
         """[V, E]"""
         return (self.embedding if self.head is None else self.head)[...]
 
-    def named_weights(self) -> dict[str, Any]:
+    def named_weights(self) -> Weights:
         """The mapping that the model was built from."""
         params = {name: getattr(self, name) for name in _OUTSIDE_LAYERS} | dict(self.layers.weights.items())
         return {name: param.get_value() for name, param in params.items() if param is not None}
+
+    def trained(self) -> Weights:
+        """The weights that learn: all of them, or with LoRA the adapters."""
+        return {name: w for name, w in self.named_weights().items() if is_trained(self.arch, name)}
+
+    def replace(self, weights: Weights) -> "Transformer":
+        return Transformer(self.arch, self.named_weights() | weights)
 
 
 def _rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:

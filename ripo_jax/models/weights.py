@@ -3,20 +3,21 @@
 import contextlib
 import functools
 import math
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from ripo_jax import sharding
 from ripo_jax.errors import UserError
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.models.transformer import Transformer
+from ripo_jax.models.transformer import MATRICES, Transformer, Weights, is_trained
 
 
 class Dim(NamedTuple):
@@ -28,7 +29,7 @@ class Dim(NamedTuple):
 
 
 class Weight(NamedTuple):
-    sources: tuple[str, ...]  # its tensors in a Hugging Face checkpoint: one, or one per layer
+    sources: tuple[str, ...]  # its tensors in a Hugging Face checkpoint: one, one per layer, or none
     dims: tuple[Dim, ...]
     stacked: bool
 
@@ -36,7 +37,7 @@ class Weight(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(dim.units * dim.width for dim in self.dims)
 
-    def sharding(self, mesh: Mesh) -> NamedSharding:
+    def sharding(self, mesh: Mesh | AbstractMesh) -> NamedSharding:
         return sharding.named(mesh, tuple(dim.axis for dim in self.dims), [dim.units for dim in self.dims])
 
 
@@ -74,6 +75,10 @@ def table(arch: Architecture) -> dict[str, Weight]:
     if arch.qk_norm:
         for name in "qk":
             weights[f"{name}_norm"] = layered(f"self_attn.{name}_norm.weight", head_scale)
+    for name in MATRICES if arch.lora_rank else ():
+        (layers, outputs, inputs), rank = weights[name].dims, Dim(None, arch.lora_rank)
+        weights[f"{name}_lora_a"] = Weight((), (layers, rank, inputs), stacked=True)
+        weights[f"{name}_lora_b"] = Weight((), (layers, outputs, rank), stacked=True)
     if arch.critic:
         weights["head"] = Weight((), (Dim(None, 1), scale), stacked=False)
     elif not arch.tied:
@@ -86,24 +91,30 @@ def count(arch: Architecture) -> int:
     return sum(math.prod(weight.shape) for weight in table(arch).values())
 
 
+def per_device(arch: Architecture, mesh: Mesh | AbstractMesh, names: Container[str] | None = None) -> int:
+    """How many parameters of these weights, by default all, each device holds."""
+    chosen = [weight for name, weight in table(arch).items() if names is None or name in names]
+    return sum(math.prod(weight.sharding(mesh).shard_shape(weight.shape)) for weight in chosen)
+
+
 def shardings(arch: Architecture, mesh: Mesh) -> Transformer:
     """A model with each weight's sharding in the weight's place."""
     return Transformer(arch, {name: weight.sharding(mesh) for name, weight in table(arch).items()})
 
 
-def abstract(arch: Architecture, mesh: Mesh) -> Transformer:
-    """A model with each float32 weight's shape and sharding in the weight's place."""
-    items = table(arch).items()
-    return Transformer(
-        arch, {n: jax.ShapeDtypeStruct(w.shape, jnp.float32, sharding=w.sharding(mesh)) for n, w in items}
-    )
+def abstract(arch: Architecture, mesh: Mesh, frozen: DTypeLike = jnp.float32) -> Transformer:
+    """A model with each weight's shape, type and sharding in its place. Those that learn are float32."""
+
+    def describe(name: str, weight: Weight) -> jax.ShapeDtypeStruct:
+        dtype = jnp.float32 if is_trained(arch, name) else frozen
+        return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=weight.sharding(mesh))
+
+    return Transformer(arch, {name: describe(name, weight) for name, weight in table(arch).items()})
 
 
 def load(files: ModelFiles, arch: Architecture, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Transformer:
-    """Reads each device's part of each weight, and no more."""
-    with contextlib.ExitStack() as stack:
-        tensors = _open(files, stack)
-        _check(tensors, arch, files.path)
+    """Reads each device's part of each weight, and no more. The model has no adapters yet."""
+    with tensors_of(files, arch) as tensors:
 
         def read(weight: Weight, index: Any) -> np.ndarray:
             if not weight.stacked:
@@ -113,12 +124,41 @@ def load(files: ModelFiles, arch: Architecture, mesh: Mesh, dtype: DTypeLike = j
         arrays = {
             name: jax.make_array_from_callback(weight.shape, weight.sharding(mesh), functools.partial(read, weight))
             for name, weight in table(arch).items()
+            if weight.sources
         }
     return Transformer(arch, arrays)
 
 
+def fresh(arch: Architecture, mesh: Mesh, key: jax.Array) -> Weights:
+    """The weights that no file supplies. An adapter's product starts at 0, and so does a critic's head."""
+    absent = {name: weight for name, weight in table(arch).items() if not weight.sources}
+
+    def make(key: jax.Array) -> Weights:
+        made = {name: jnp.zeros(weight.shape) for name, weight in absent.items()}
+        for i, name in enumerate(name for name in absent if name.endswith("_lora_a")):
+            bound = absent[name].shape[-1] ** -0.5
+            made[name] = jax.random.uniform(jax.random.fold_in(key, i), absent[name].shape, minval=-bound, maxval=bound)
+        return made
+
+    return jax.jit(make, out_shardings={name: w.sharding(mesh) for name, w in absent.items()})(key) if absent else {}
+
+
+@contextlib.contextmanager
+def tensors_of(files: ModelFiles, arch: Architecture) -> Iterator[dict[str, Any]]:
+    """A lazy view of each tensor of the model's files, by name, once they are known to fit `arch`."""
+    with contextlib.ExitStack() as stack:
+        tensors = _open(files, stack)
+        _check(tensors, arch, files.path)
+        yield tensors
+
+
+def verify(files: ModelFiles, arch: Architecture) -> None:
+    """Fetches the model's files and checks their tensors, without loading any."""
+    with tensors_of(files, arch):
+        pass
+
+
 def _open(files: ModelFiles, stack: contextlib.ExitStack) -> dict[str, Any]:
-    """A lazy view of every tensor, by name."""
     shards = set(files.json("model.safetensors.index.json").get("weight_map", {}).values()) or {"model.safetensors"}
     tensors: dict[str, Any] = {}
     for path in map(files.require, sorted(shards)):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from ripo_jax import sharding
 from ripo_jax.models import attention
 from ripo_jax.models.attention import Cache
+from ripo_jax.models.backends import Backend
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.rollout.sampling import Sampling
 
@@ -45,13 +46,18 @@ def copy_pages(_: None, cache: Cache, pairs: jax.Array) -> tuple[Cache, None]:
     """Copies page pairs[i, 0] to page pairs[i, 1]. The list is padded with zeros."""
 
     def copy(i: jax.Array, cache: Cache) -> Cache:
-        return Cache(*(x.at[:, pairs[i, 1]].set(x[:, pairs[i, 0]]) for x in cache))
+        return Cache(*(x.at[:, :, pairs[i, 1]].set(x[:, :, pairs[i, 0]]) for x in cache))
 
     return jax.lax.fori_loop(0, jnp.count_nonzero(pairs[:, 1]), copy, cache), None
 
 
 def decode(
-    sampling: Sampling, horizon: int, shared: tuple[Transformer, jax.Array, jax.Array], cache: Cache, slots: Slots
+    sampling: Sampling,
+    horizon: int,
+    backend: Backend,
+    shared: tuple[Transformer, jax.Array, jax.Array],
+    cache: Cache,
+    slots: Slots,
 ) -> tuple[Cache, Drawn]:
     """Draws up to `horizon` tokens a slot, and stops sooner once no replica has more than `floor` live slots.
 
@@ -66,7 +72,7 @@ def decode(
     def step(state: State) -> State:
         i, token, live, cache, drawn = state
         positions = (slots.position + i)[:, None]
-        attend = attention.paged(slots.tables, positions, live[:, None])
+        attend = attention.paged(slots.tables, positions, live[:, None], backend)
         hidden, cache = model(token[:, None], positions, attend, cache, dtype=cache.keys.dtype)
         logits = sharding.constrain(sampling.distribution.logits(hidden, model.head_matrix())[:, 0], None, None)
         new = jax.vmap(draw)(logits, slots.sample, positions[:, 0])

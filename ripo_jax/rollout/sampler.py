@@ -2,128 +2,174 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from ripo_jax import sharding
+from ripo_jax import hosts, sharding
 from ripo_jax.episodes import Answer
-from ripo_jax.models import weights
+from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.models.attention import PAGES_PER_BLOCK, Cache
+from ripo_jax.models.attention import Cache, spread_kv_heads
+from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.rollout import programs
+from ripo_jax.rollout.replicas import Replicas
 from ripo_jax.rollout.sampling import Sampling
-from ripo_jax.rollout.scheduler import Draft, Piece, Prompt, Scheduler, pages_for
+from ripo_jax.rollout.scheduler import Draft, Plan, Prompt, Scheduler, pages_for
 from ripo_jax.rollout.sizes import Sizes
 
 
+class _Demand(NamedTuple):
+    """The most that any replica needs of the next dispatch."""
+
+    pieces: int
+    copies: int
+    running: int
+    backlog: bool
+
+
 class Sampler:
-    """Generates answers on the trainer's devices, regrouped as replicas that each have their own cache."""
+    """Generates answers on the trainer's devices, regrouped as replicas that each have their own cache.
 
-    def __init__(self, arch: Architecture, mesh: Mesh, dtype: DTypeLike, sampling: Sampling, sizes: Sizes) -> None:
+    Each host schedules its own replicas, but every program runs on all devices, so before each dispatch the hosts agree
+    on its shapes. Programs on one host's devices alone would need no agreement, but the TPU compiler rejects their
+    collectives on a v5e pod.
+    """
+
+    def __init__(
+        self,
+        arch: Architecture,
+        mesh: Mesh,
+        dtype: DTypeLike,
+        sampling: Sampling,
+        sizes: Sizes,
+        attention: backends.Backend = backends.XLA,
+    ) -> None:
         self._sampling, self._sizes = sampling, sizes
-        self._mesh = mesh = sharding.sampler_mesh(mesh, sizes.tensor)
-        self._replicas = sharding.ways(mesh, "rows")
+        self.replicas = Replicas(arch, mesh, dtype, sizes.tensor, sizes.unrolled)
+        self._mesh = self.replicas.mesh
         self._table_width = PAGES_PER_BLOCK * pages_for(sizes.max_tokens, PAGES_PER_BLOCK * sizes.page_size)
-        self.counts: collections.Counter[str] = collections.Counter()  # the work of the last `generate`
+        self.counts: collections.Counter[str] = collections.Counter()  # this host's work in the last rollout
 
-        shape = (self._replicas, arch.layers, sizes.pages, sizes.page_size, arch.kv_heads, arch.head_dim)
-        placed = sharding.named(mesh, ("rows", None, None, None, "heads", None), shape)
+        kv_heads = spread_kv_heads(arch.heads, arch.kv_heads, sizes.tensor)
+        shape = (len(self.replicas), kv_heads, arch.layers, sizes.pages, sizes.page_size, arch.head_dim)
+        placed = sharding.named(self._mesh, ("rows", "heads", None, None, None, None), shape)
         self._new_cache = jax.jit(lambda: Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)), out_shardings=placed)
-        self._copy_weights = jax.jit(
-            functools.partial(optax.tree.cast, dtype=dtype), out_shardings=weights.shardings(arch, mesh)
-        )
+        self._by_replica = sharding.named(self._mesh, ("rows",), shape[:1])
         self._prefill = _per_replica(programs.prefill, placed)
         self._copy_pages = _per_replica(programs.copy_pages, placed)
-        self._decode = _per_replica(functools.partial(programs.decode, sampling, sizes.horizon), placed)
+        self._decode = _per_replica(functools.partial(programs.decode, sampling, sizes.horizon, attention), placed)
 
     def generate(
         self,
         model: Transformer,
         prompts: Sequence[Sequence[int]],
         group_size: int,
-        max_new_tokens: int,
+        max_new_tokens: int | np.ndarray,
         key: jax.Array,
-        on_answer: Callable[[int, Answer], None] = lambda sample, answer: None,
     ) -> list[list[Answer]]:
-        """`group_size` answers to each prompt. `on_answer` sees each as it ends, numbered in the order returned.
-
-        The copy of the weights and the cache last only as long as this call.
-        """
-        sizes = self._sizes
-        queue: collections.deque[list[Draft]] = collections.deque()
-        for q, tokens in enumerate(prompts):
-            if not 0 < len(tokens) <= sizes.max_tokens - max_new_tokens:
-                raise ValueError(f"Prompt {q} has {len(tokens)} tokens, not 1 to {sizes.max_tokens - max_new_tokens}.")
-            prompt = Prompt([int(token) for token in tokens])
-            queue.append([Draft(prompt, q * group_size + g, max_new_tokens) for g in range(group_size)])
-        schedulers = [
-            Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for _ in range(self._replicas)
-        ]
-        answers: dict[int, Answer] = {}
-        self.counts.clear()
-        model, key = self._copy_weights(model), jax.device_put(key, sharding.replicated(self._mesh))
-        with jax.set_mesh(self._mesh):
-            cache = self._new_cache()
-            while any(scheduler.running or scheduler.backlog for scheduler in schedulers):
-                plans = [scheduler.plan() for scheduler in schedulers]
-                cache = self._run_prefill(model, cache, [plan.pieces for plan in plans])
-                cache = self._run_copies(cache, [plan.copies for plan in plans])
-                cache, drawn = self._run_decode(model, cache, key, schedulers)
-                for replica, scheduler in enumerate(schedulers):
-                    for sample, answer in self._record(scheduler, programs.Drawn(*(x[replica] for x in drawn))):
-                        answers[sample] = answer
-                        on_answer(sample, answer)
-        self.counts["pauses"] = sum(scheduler.pauses for scheduler in schedulers)
+        """`group_size` answers to each prompt, all drawn by this host."""
+        answers = dict(itertools.chain.from_iterable(self.stream(model, prompts, group_size, max_new_tokens, key)))
         return [[answers[q * group_size + g] for g in range(group_size)] for q in range(len(prompts))]
 
-    def _run_prefill(self, model: Transformer, cache: Cache, pieces: list[list[Piece]]) -> Cache:
-        sizes, most = self._sizes, max(map(len, pieces))
+    def stream(
+        self,
+        model: Transformer,
+        prompts: Sequence[Sequence[int]],
+        group_size: int,
+        max_new_tokens: int | np.ndarray,
+        key: jax.Array,
+        share: slice = slice(None),
+    ) -> Generator[list[tuple[int, Answer]], None, None]:
+        """After each dispatch, the answers that ended in it. Answer g to prompt q has the number q × group_size + g.
+
+        `max_new_tokens` is one limit, or one for each answer. `share` takes this host's part of the work. Every host
+        must read its stream to the end. The copy of the weights and the cache last only as long as the stream.
+        """
+        sizes, own = self._sizes, self.replicas.own
+        limits = np.broadcast_to(max_new_tokens, (len(prompts), group_size))
+        queue = collections.deque(self._drafts(prompts, limits)[share])
+        schedulers = {r: Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for r in own}
+        self.counts.clear()
+        model, key = self.replicas.copy(model), sharding.put(key, sharding.replicated(self._mesh))
+        cache = self._new_cache()
+        while True:
+            plans = {r: scheduler.plan() for r, scheduler in schedulers.items()}
+            if not (demand := _agree(schedulers, plans)).running:
+                return
+            with jax.set_mesh(self._mesh):
+                cache = self._run_prefill(model, cache, plans, demand.pieces)
+                cache = self._run_copies(cache, plans) if demand.copies else cache
+                cache, drawn = self._run_decode(model, cache, key, schedulers, demand)
+            self.counts["pauses"] = sum(scheduler.pauses for scheduler in schedulers.values())
+            yield [ended for r in own for ended in self._record(schedulers[r], programs.Drawn(*(x[r] for x in drawn)))]
+
+    def trace(self) -> dict[str, jax.stages.Traced]:
+        """Prefill and decode at their largest shapes, for compiling without weights."""
+        sizes, model, cache = self._sizes, self.replicas.abstract, self._new_cache.eval_shape()
+        with jax.set_mesh(self._mesh):
+            shared = (model, jax.eval_shape(jax.random.key, 0), np.int32(0))
+            return {
+                "prefill": self._prefill.trace(model, cache, self._blank_pieces(sizes.prefill_rows)),
+                "decode": self._decode.trace(shared, cache, self._blank_slots(sizes.slots)),
+            }
+
+    def _drafts(self, prompts: Sequence[Sequence[int]], limits: np.ndarray) -> list[list[Draft]]:
+        """Lists of answers that share a prompt's pages. A group too large for one replica's slots is split."""
+        lists, slots = [], self._sizes.slots
+        for q, (tokens, group) in enumerate(zip(prompts, limits.tolist(), strict=True)):
+            if not 0 < len(tokens) <= (room := self._sizes.max_tokens - max(group)):
+                raise ValueError(f"Prompt {q} has {len(tokens)} tokens, not 1 to {room}.")
+            numbered = list(enumerate(group, q * len(group)))
+            for first in range(0, len(group), slots):
+                prompt = Prompt([int(token) for token in tokens])
+                lists.append([Draft(prompt, sample, limit) for sample, limit in numbered[first : first + slots]])
+        return lists
+
+    def _run_prefill(self, model: Transformer, cache: Cache, plans: dict[int, Plan], most: int) -> Cache:
+        sizes = self._sizes
         for first in range(0, most, sizes.prefill_rows):
             rows = _smallest(sizes.prefill_batches, min(most - first, sizes.prefill_rows))
-            tokens, start, length, tables = self._blank(rows, (sizes.page_size,), (), (), (self._table_width,))
-            for r, replica in enumerate(pieces):
-                for b, piece in enumerate(replica[first : first + rows]):
+            tokens, start, length, tables = batch = self._blank_pieces(rows)
+            for r, plan in plans.items():
+                for b, piece in enumerate(plan.pieces[first : first + rows]):
                     tokens[r, b, : len(piece.tokens)] = piece.tokens
                     tables[r, b, : len(piece.pages)] = piece.pages
                     start[r, b], length[r, b] = piece.start, len(piece.tokens)
-            cache, _ = self._prefill(model, cache, programs.Pieces(tokens, start, length, tables))
+            cache, _ = self._prefill(model, cache, sharding.put(batch, self._by_replica))
             self.counts["prefill_tokens"] += int(length.sum())
         return cache
 
-    def _run_copies(self, cache: Cache, copies: list[list[tuple[int, int]]]) -> Cache:
-        if not any(copies):
-            return cache
+    def _run_copies(self, cache: Cache, plans: dict[int, Plan]) -> Cache:
         (pairs,) = self._blank(self._sizes.slots, (2,))
-        for r, replica in enumerate(copies):
-            pairs[r, : len(replica)] = np.reshape(replica, (-1, 2))
-        return self._copy_pages(None, cache, pairs)[0]
+        for r, plan in plans.items():
+            pairs[r, : len(plan.copies)] = np.reshape(plan.copies, (-1, 2))
+        return self._copy_pages(None, cache, sharding.put(pairs, self._by_replica))[0]
 
     def _run_decode(
-        self, model: Transformer, cache: Cache, key: jax.Array, schedulers: list[Scheduler]
+        self, model: Transformer, cache: Cache, key: jax.Array, schedulers: dict[int, Scheduler], demand: _Demand
     ) -> tuple[Cache, programs.Drawn]:
-        batches, most = self._sizes.decode_batches, max(len(scheduler.running) for scheduler in schedulers)
+        batches, most = self._sizes.decode_batches, demand.running
         rows = _smallest(batches, most)
-        token, position, budget, sample, tables = self._blank(rows, (), (), (), (), (self._table_width,))
-        for r, scheduler in enumerate(schedulers):
+        token, position, budget, sample, tables = slots = self._blank_slots(rows)
+        for r, scheduler in schedulers.items():
             for b, draft in enumerate(scheduler.running):
                 token[r, b] = (draft.tokens or draft.prompt.tokens)[-1]
                 position[r, b], budget[r, b], sample[r, b] = draft.position, scheduler.budget(draft), draft.sample
                 tables[r, b, : len(draft.pages)] = draft.pages
         # Come back early when there are slots enough to refill, or when a smaller batch would do.
-        if any(scheduler.backlog for scheduler in schedulers):
+        if demand.backlog:
             floor = most - max(most // 8, 1)
         else:
             floor = max((size for size in batches if size < rows), default=0)
-        slots = programs.Slots(token, position, budget, sample, tables)
-        cache, drawn = self._decode((model, key, np.int32(floor)), cache, slots)
+        cache, drawn = self._decode((model, key, np.int32(floor)), cache, sharding.put(slots, self._by_replica))
         drawn = jax.device_get(drawn)
         self.counts["decode_steps"] += int(drawn.length.max())
         return cache, drawn
@@ -143,15 +189,26 @@ class Sampler:
                 ended.append((draft.sample, Answer(tokens, logp, entropy, np.ones(len(tokens), bool), finished)))
         return ended
 
+    def _blank_pieces(self, rows: int) -> Any:
+        return programs.Pieces(*self._blank(rows, (self._sizes.page_size,), (), (), (self._table_width,)))
+
+    def _blank_slots(self, rows: int) -> Any:
+        return programs.Slots(*self._blank(rows, (), (), (), (), (self._table_width,)))
+
     def _blank(self, rows: int, *shapes: tuple[int, ...]) -> list[Any]:
-        return [np.zeros((self._replicas, rows, *shape), np.int32) for shape in shapes]
+        return [np.zeros((len(self.replicas), rows, *shape), np.int32) for shape in shapes]
+
+
+def _agree(schedulers: dict[int, Scheduler], plans: dict[int, Plan]) -> _Demand:
+    own = [(len(plans[r].pieces), len(plans[r].copies), len(s.running), s.backlog) for r, s in schedulers.items()]
+    return _Demand(*np.max(hosts.gather(lambda: np.max(own, axis=0).tolist()), axis=0).tolist())
 
 
 def _smallest(sizes: list[int], needed: int) -> int:
     return next(size for size in sizes if size >= needed)
 
 
-def _per_replica(program: Callable[[Any, Cache, Any], tuple[Cache, Any]], cache: NamedSharding) -> Callable[..., Any]:
+def _per_replica(program: Callable[[Any, Cache, Any], tuple[Cache, Any]], cache: Any) -> Any:
     """Jits `program(shared, cache, inputs)` so that each replica runs it on its own slice of the last two."""
 
     def on_slice(shared: Any, *own: Any) -> Any:
@@ -167,4 +224,4 @@ def _per_replica(program: Callable[[Any, Cache, Any], tuple[Cache, Any]], cache:
         axis_names=frozenset(sharding.RULES["rows"]),  # the tensor axis is left to the compiler
         check_vma=False,
     )
-    return jax.jit(mapped, donate_argnums=1, out_shardings=(cache, None))
+    return jax.jit(mapped, donate_argnums=1, out_shardings=(cache, sharding.replicated(cache.mesh)))

@@ -3,16 +3,18 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from ripo_jax import sharding
 from ripo_jax.errors import UserError
+from ripo_jax.hardware import Machines
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.attention import spread_kv_heads
 from ripo_jax.rollout.scheduler import fewest_pages, pages_for
 
 _CPU_CACHE_BYTES = 2**31
+_FILL = 0.85  # of an accelerator's memory; the rest is for the programs' temporaries, and for fragmentation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Sizes:
     max_tokens: int  # of a prompt and its answer together
     prefill_rows: int  # pages of prompt per dispatch
     horizon: int = 16  # tokens per decode dispatch
+    unrolled: bool = False  # layers; under a scan, a GPU copies each layer's weights for every token
 
     @property
     def decode_batches(self) -> list[int]:
@@ -35,44 +38,50 @@ class Sizes:
         return sorted({self.prefill_rows, -(-self.prefill_rows // 4)})
 
 
+def token_bytes(arch: Architecture, dtype: DTypeLike, tensor: int) -> int:
+    """What one token takes in the cache of one device."""
+    kv_heads = spread_kv_heads(arch.heads, arch.kv_heads, tensor)
+    own = kv_heads if kv_heads % tensor else kv_heads // tensor
+    return 2 * arch.layers * own * arch.head_dim * jnp.dtype(dtype).itemsize
+
+
 def choose(
     arch: Architecture,
-    mesh: Mesh,
+    machines: Machines,
     dtype: DTypeLike,
     *,
     answers: int,
     max_tokens: int,
-    resident_bytes: int = 0,
+    resident: float = 0,
     slots: int | None = None,
     tensor: int | None = None,
     cache_tokens: int | None = None,
 ) -> Sizes:
-    """Sizes for `answers` a step, beside a trainer that holds `resident_bytes` a parameter.
+    """Sizes for `answers` a step, beside a trainer that holds `resident` bytes on each device.
 
     They depend on the devices' total memory and not on what is free, so a resumed run gets the same.
     """
-    memory = sharding.device_memory(mesh)
-    width, parameters = jnp.dtype(dtype).itemsize, weights.count(arch)
+    memory, per_host = machines.chip.memory, machines.per_host
+
+    def copy(tensor: int) -> int:
+        return weights.per_device(arch, sharding.abstract_mesh((1, 1, tensor))) * jnp.dtype(dtype).itemsize
+
     if tensor is None:
-        divisors = [n for n in range(1, mesh.size + 1) if mesh.size % n == 0]
-        tensor = next((n for n in divisors if not memory or parameters * width / n <= memory / 4), mesh.size)
-    replicas = sharding.ways(sharding.sampler_mesh(mesh, tensor), "rows")
+        divisors = [n for n in range(1, per_host + 1) if per_host % n == 0]
+        tensor = next((n for n in divisors if not memory or copy(n) <= memory / 4), per_host)
+    elif per_host % tensor:
+        raise UserError(f"rollout.tensor is {tensor}, but must divide the devices of one host, which has {per_host}.")
+    replicas = machines.devices // tensor
     slots = -(-min(slots or replicas * (256 if memory else 64), answers) // replicas)
 
     page_size = 64 if memory else 16
     fewest = fewest_pages(max_tokens, page_size)
     if cache_tokens is None:
-        room: float = _CPU_CACHE_BYTES / mesh.size
-        if memory:
-            trainer = parameters * resident_bytes / (mesh.size // mesh.shape["data"])
-            room = 0.8 * memory - trainer - parameters * width / tensor
-        kv_heads = arch.kv_heads if arch.kv_heads % tensor else arch.kv_heads // tensor
-        pages = max(fewest, int(room // (2 * arch.layers * page_size * kv_heads * arch.head_dim * width)))
+        room = _FILL * memory - resident - copy(tensor) if memory else _CPU_CACHE_BYTES / per_host
+        pages = max(fewest, int(room // (page_size * token_bytes(arch, dtype, tensor))))
     elif cache_tokens < max_tokens:
         raise UserError(f"rollout.cache_tokens is {cache_tokens}, but one prompt and answer may need {max_tokens}.")
     else:
         pages = fewest_pages(cache_tokens, page_size)
-    pages = min(pages, slots * fewest)
-    return Sizes(
-        tensor, slots, pages, page_size, max_tokens, prefill_rows=pages_for(4096 if memory else 256, page_size)
-    )
+    pages, prefill_rows = min(pages, slots * fewest), pages_for(2048 if memory else 256, page_size)
+    return Sizes(tensor, slots, pages, page_size, max_tokens, prefill_rows, unrolled=machines.chip.platform == "gpu")

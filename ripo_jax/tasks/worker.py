@@ -19,6 +19,7 @@ RewardFunction = Callable[[str, Problem], float | None]
 
 
 def serve(connection: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process; the trainer ends this one
     reward: Reward = connection.recv()
     try:
         function = _load(reward)

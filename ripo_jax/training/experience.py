@@ -2,20 +2,23 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import logging
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from ripo_jax import hosts
 from ripo_jax.config import Config
 from ripo_jax.episodes import Answer, Group
 from ripo_jax.errors import UserError
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import Objective
 from ripo_jax.rollout.sampler import Sampler
+from ripo_jax.stopping import Stop
 from ripo_jax.tasks.grading import Grade, Grader
 from ripo_jax.tokenizer import Tokenizer
 from ripo_jax.training.prompts import Prompt, Prompts
@@ -23,6 +26,12 @@ from ripo_jax.training.stopwatch import Stopwatch
 
 _log = logging.getLogger(__name__)
 _LEVELS = {"graded": 2, "timeout": 3, "error": 3, "no_answer": 4}  # of answers that are not right; see `Batch.levels`
+
+
+class _Sample(NamedTuple):
+    answer: Answer
+    response: str
+    grade: Grade | None  # None if it was not worth grading
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +101,7 @@ class Collector:
     tokenizer: Tokenizer
     sampler: Sampler
     grader: Grader
+    stop: Stop
 
     def collect(self, model: Transformer, position: int, key: jax.Array, watch: Stopwatch) -> Experience:
         """A step's groups, for the prompts from `position` on. Dynamic sampling may take several rounds of them."""
@@ -114,36 +124,48 @@ class Collector:
         )
 
     def _round(self, model: Transformer, prompts: list[Prompt], key: jax.Array, watch: Stopwatch) -> list[Graded]:
-        """Each answer goes to the graders as it ends, while the others are still being decoded."""
-        size, limit = self.config.rollout.group_size, self.config.rollout.max_new_tokens
-        responses = [[""] * size for _ in prompts]
-        pending: dict[tuple[int, int], concurrent.futures.Future[Grade]] = {}
-
-        def grade(sample: int, answer: Answer) -> None:
-            q, g = divmod(sample, size)
-            responses[q][g] = self.tokenizer.decode(answer.tokens[: -1 if answer.finished else None].tolist())
-            if answer.finished or not self.config.task.require_finished:
-                pending[q, g] = self.grader.submit(responses[q][g], prompts[q].problem)
-
-        with watch("rollout"):
-            answers = self.sampler.generate(model, [p.tokens.tolist() for p in prompts], size, limit, key, grade)
-        with watch("grading"):
-            results = {index: future.result() for index, future in pending.items()}
-        _report_failures(list(results.values()), size * len(prompts))
+        size = self.config.rollout.group_size
+        hosts.gather(self.stop.poll)
+        shares = hosts.gather(lambda: self._own_share(model, prompts, key, watch))
+        samples = dict(collections.ChainMap(*shares))
+        results = [grade for number in sorted(samples) if (grade := samples[number].grade)]
+        _report_failures(results, len(samples))
         # An answer that was not graded scores 0, or the lowest grade if that is less: it must not look the best.
-        lowest = min([0.0, *(grade.reward for grade in results.values())])
+        lowest = min([0.0, *(grade.reward for grade in results)])
 
         def graded(q: int, prompt: Prompt) -> Graded:
-            grades = [results.get((q, g), Grade(0.0, "no_answer")) for g in range(size)]
+            own = [samples[q * size + g] for g in range(size)]
+            answers, grades = [s.answer for s in own], [s.grade or Grade(0.0, "no_answer") for s in own]
             grades = [grade if grade.status == "graded" else grade._replace(reward=lowest) for grade in grades]
             rewards = np.array([grade.reward for grade in grades], np.float32)
             levels = np.where(rewards > 0, 1, [_LEVELS[grade.status] for grade in grades])
-            live = [answer.finished or not self.config.train.mask_truncated for answer in answers[q]]
+            live = [answer.finished or not self.config.train.mask_truncated for answer in answers]
             mixed = len(np.unique(self.objective.outcomes(rewards[live]))) > 1
-            group = Group(prompt.number, prompt.tokens, answers[q], rewards, levels)
-            return Graded(prompt, group, responses[q], grades, mixed)
+            group = Group(prompt.number, prompt.tokens, answers, rewards, levels)
+            return Graded(prompt, group, [s.response for s in own], grades, mixed)
 
         return [graded(q, prompt) for q, prompt in enumerate(prompts)]
+
+    def _own_share(
+        self, model: Transformer, prompts: list[Prompt], key: jax.Array, watch: Stopwatch
+    ) -> dict[int, _Sample]:
+        """Each answer goes to this host's graders as it ends, while the others are still being decoded."""
+        size, limit = self.config.rollout.group_size, self.config.rollout.max_new_tokens
+        samples: dict[int, _Sample] = {}
+        pending: dict[int, concurrent.futures.Future[Grade]] = {}
+        stream = self.sampler.stream(model, [p.tokens.tolist() for p in prompts], size, limit, key, hosts.share())
+        with watch("rollout"), contextlib.closing(stream):
+            for ended in stream:
+                self.stop.poll()
+                for number, answer in ended:
+                    response = self.tokenizer.decode(answer.tokens[: -1 if answer.finished else None].tolist())
+                    samples[number] = _Sample(answer, response, None)
+                    if answer.finished or not self.config.task.require_finished:
+                        pending[number] = self.grader.submit(response, prompts[number // size].problem)
+        with watch("grading"):
+            while any(hosts.gather(lambda: bool(concurrent.futures.wait(pending.values(), timeout=0.2).not_done))):
+                self.stop.poll()
+        return samples | {number: samples[number]._replace(grade=grade.result()) for number, grade in pending.items()}
 
 
 def _report_failures(grades: list[Grade], answers: int) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ripo_jax.episodes import Group
-from ripo_jax.models.transformer import Transformer
+from ripo_jax.models.transformer import Transformer, Weights
 from ripo_jax.objectives import Batch, Objective, diagnostics, divergences
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import Fractions, Metrics, merged
@@ -69,7 +69,7 @@ class Gradient:
                 batch = batch.replace(**{field: scores.logp})
         return MiniBatch(groups, batch, active)
 
-    def __call__(self, model: Transformer, minibatch: MiniBatch, moved: bool) -> tuple[Transformer, Report]:
+    def __call__(self, model: Transformer, minibatch: MiniBatch, moved: bool) -> tuple[Weights, Report]:
         """`moved` says whether the weights have changed since the answers were drawn."""
         groups, active = minibatch.groups, minibatch.active
         batch = self._passes.replicate(minibatch.batch)
@@ -84,6 +84,12 @@ class Gradient:
         needed = _or_first(np.any([np.asarray(x) != 0 for x in cotangents], axis=(0, -1)), active)
         grads, seen = self._passes.backward(_linear, model, self._packer.pack(groups, needed), scores, cotangents)
         return grads, self._report(scores, seen, batch, active if moved else needed)
+
+    def trace(self, length: int, batch: Batch) -> jax.stages.Traced:
+        """The backward pass over rows of this length, for a prepared batch of these shapes."""
+        scores = _unmoved(batch)
+        loss, other = (self._loss, batch) if self._objective.separable else (_linear, scores)
+        return self._passes.trace(loss, length, scores, other)
 
     def _loss(self, scores: Scores, batch: Batch) -> jax.Array:
         return self._objective(scores.logp, batch.replace(entropy=scores.entropy))[0]

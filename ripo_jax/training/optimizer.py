@@ -10,40 +10,47 @@ from jax.sharding import Mesh
 from ripo_jax import sharding
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.models.transformer import Transformer
+from ripo_jax.models.transformer import Transformer, Weights
 
 
 class State(NamedTuple):
     model: Transformer
-    mu: Transformer
-    nu: Transformer
+    mu: Weights  # of the weights that learn
+    nu: Weights
     count: jax.Array  # type: ignore[assignment]  # updates applied
 
 
 class Optimizer:
     def __init__(self, arch: Architecture, mesh: Mesh, weight_decay: float, grad_clip: float | None) -> None:
         self._weight_decay, self._grad_clip = weight_decay, grad_clip
-        model: Any = weights.abstract(arch, mesh)
+        trained = weights.abstract(arch, mesh).trained()
         count: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
-        self.abstract = State(model, model, model, count)  # shapes and shardings
+        self.abstract = (trained, trained, trained, count)  # the shapes and shardings of what an update changes
         placed = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
+        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self.abstract[1:]), out_shardings=placed[1:])
         self._apply = jax.jit(self._step, donate_argnums=0, out_shardings=(placed, sharding.replicated(mesh)))
 
     def init(self, model: Transformer) -> State:
-        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), self.abstract[1:])
-        return State(model, *zeros)
+        return State(model, *self._zeros())
 
-    def apply(self, state: State, grads: Transformer, learning_rate: float) -> tuple[State, jax.Array]:
-        """The next state, and the gradient's norm before clipping. If that is not finite, nothing changes."""
-        return self._apply(state, grads, learning_rate)
+    def apply(self, state: State, grads: Weights, learning_rate: float) -> tuple[State, jax.Array]:
+        """The next state, and the gradient's norm before clipping. If that is not finite, nothing changes.
 
-    def _step(self, state: State, grads: Transformer, learning_rate: jax.Array) -> tuple[State, jax.Array]:
+        It consumes `state`, except for frozen weights, which other models may share.
+        """
+        (trained, *rest), norm = self._apply((state.model.trained(), *state[1:]), grads, learning_rate)
+        return State(state.model.replace(trained), *rest), norm
+
+    def trace(self) -> jax.stages.Traced:
+        return self._apply.trace(self.abstract, self.abstract[0], 0.0)
+
+    def _step(self, state: tuple[Any, ...], grads: Weights, learning_rate: jax.Array) -> tuple[Any, jax.Array]:
+        trained, mu, nu, count = state
         norm = optax.tree.norm(grads)
         if self._grad_clip:
             grads = optax.tree.scale(self._grad_clip / jnp.maximum(norm, self._grad_clip), grads)
         adamw = optax.adamw(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=self._weight_decay)
-        stateless = adamw.init(state.model)[1:]
-        moments = optax.ScaleByAdamState(state.count, state.mu, state.nu)
-        updates, (moments, *_) = adamw.update(grads, (moments, *stateless), state.model)
-        new = State(optax.apply_updates(state.model, updates), moments.mu, moments.nu, moments.count)
+        stateless = adamw.init(trained)[1:]
+        updates, (moments, *_) = adamw.update(grads, (optax.ScaleByAdamState(count, mu, nu), *stateless), trained)
+        new = (optax.apply_updates(trained, updates), moments.mu, moments.nu, moments.count)
         return optax.tree.where(jnp.isfinite(norm), new, state), norm

@@ -1,19 +1,20 @@
 """Packs answers into micro-batches of a few fixed shapes. It never touches a device.
 
 A row holds runs of one prompt followed by some of its answers. An answer's last token predicts nothing and is left
-out; its first is predicted from the prompt's last position, which its group shares.
+out; its first is predicted from the prompt's last position, which its group shares if the attention back end can
+express that.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ripo_jax.episodes import Group
-
-_GRAIN = 16  # row lengths are multiples of this
+from ripo_jax.models.backends import XLA, Backend
 
 
 class MicroBatch(NamedTuple):
@@ -44,12 +45,14 @@ class Packer:
     row_tokens: int  # the usual row length; longer ones are used only when a single answer needs it
     max_prompt_tokens: int
     max_new_tokens: int
+    attention: Backend = XLA
 
     @functools.cached_property
     def lengths(self) -> list[int]:
         """Every row length that `pack` can give."""
-        usual = {_round_up(self.row_tokens * quarters / 4) for quarters in range(1, 5)}
-        long = {_round_up((self.max_prompt_tokens + self.max_new_tokens) * eighths / 8) for eighths in range(1, 9)}
+        longest, grain = self.max_prompt_tokens + self.max_new_tokens, self.attention.grain
+        usual = {grain * math.ceil(self.row_tokens * quarters / 4 / grain) for quarters in range(1, 5)}
+        long = {grain * math.ceil(longest * eighths / 8 / grain) for eighths in range(1, 9)}
         return sorted(usual | {length for length in long if length > max(usual)})
 
     def pack(self, groups: Sequence[Group], wanted: np.ndarray) -> list[MicroBatch]:
@@ -60,7 +63,7 @@ class Packer:
         batches = []
         while need:
             length = self._length_for(max(need.values()))
-            rows = _fill(groups, list(need), length)
+            rows = _fill(groups, list(need), length, self.attention)
             # Long rows are kept only for the answers that need them, with whatever fills the room beside those.
             urgent = [any(self._length_for(need[a]) == length for a in row.answers) for row in rows]
             rows = [row for _, row in sorted(zip(urgent, rows, strict=True), key=lambda pair: not pair[0])]
@@ -76,7 +79,7 @@ class Packer:
 
     def _shortest(self, groups: Sequence[Group], rows: list[_Row], length: int) -> tuple[list[_Row], int]:
         for shorter in (n for n in self.lengths if n < length):
-            spread = _fill(groups, [answer for row in rows for answer in row.answers], shorter)
+            spread = _fill(groups, [answer for row in rows for answer in row.answers], shorter, self.attention)
             if len(spread) <= self.rows and all(max(row.inputs, row.targets) <= shorter for row in spread):
                 return spread, shorter
         return rows, length
@@ -85,9 +88,10 @@ class Packer:
         out = MicroBatch(*(np.zeros((self.rows, length), np.int32) for _ in MicroBatch._fields))
         out.visible_until[:] = np.arange(length) + 1  # padding sees only itself
         out.destination[:] = -1
+        shared = self.attention.shares_prompts
         for r, row in enumerate(rows):
             end = scored = 0
-            for q, members in row.members.items():
+            for q, members in row.members.items() if shared else [(q, [g]) for q, g in row.answers]:
                 group = groups[q]
                 prompt = slice(end, end := end + len(group.prompt))
                 out.tokens[r, prompt], out.positions[r, prompt] = group.prompt, np.arange(len(group.prompt))
@@ -106,7 +110,7 @@ class Packer:
         return out
 
 
-def _fill(groups: Sequence[Group], answers: list[tuple[int, int]], length: int) -> list[_Row]:
+def _fill(groups: Sequence[Group], answers: list[tuple[int, int]], length: int, attention: Backend) -> list[_Row]:
     """First fit, group by group and longest first. A row that already has the answer's prompt is tried first."""
     size = {(q, g): len(groups[q].answers[g].tokens) for q, g in answers}
     longest = {q: size[q, g] for q, g in sorted(answers, key=size.__getitem__)}
@@ -114,15 +118,11 @@ def _fill(groups: Sequence[Group], answers: list[tuple[int, int]], length: int) 
     for q, g in sorted(answers, key=lambda a: (-longest[a[0]], a[0], -size[a])):
         n, prompt = size[q, g], len(groups[q].prompt)
         for row in [*sorted(rows, key=lambda row: q not in row.members), _Row()]:
-            inputs = row.inputs + n - 1 + (0 if q in row.members else prompt)
-            if max(inputs, row.targets + n) <= length:
+            inputs = row.inputs + n - 1 + (0 if q in row.members and attention.shares_prompts else prompt)
+            if max(inputs, row.targets + n) <= length and len(row.answers) != attention.answers_per_row:
                 break
         if not row.members:
             rows.append(row)
         row.members.setdefault(q, []).append(g)
         row.inputs, row.targets = inputs, row.targets + n
     return rows
-
-
-def _round_up(tokens: float) -> int:
-    return _GRAIN * int(-(-tokens // _GRAIN))

@@ -1,7 +1,6 @@
 """Builds the parts of a run from its config. All that can be wrong shows here, before any weight is loaded."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,29 +8,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ripo_jax import objectives, sharding
+from ripo_jax import hardware
 from ripo_jax.config import Config
-from ripo_jax.episodes import Answer, Group
 from ripo_jax.errors import UserError, blamed_on
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import weights
-from ripo_jax.models.architecture import Architecture
-from ripo_jax.objectives.clipped import Clipped
-from ripo_jax.rollout import sizes
-from ripo_jax.rollout.sampler import Sampler
+from ripo_jax.models.transformer import Transformer
 from ripo_jax.rollout.sampling import Sampling
+from ripo_jax.stopping import Stop
 from ripo_jax.tasks import sources
 from ripo_jax.tasks.grading import Grader
 from ripo_jax.tokenizer import Tokenizer
-from ripo_jax.training.checkpoints import Checkpoints
-from ripo_jax.training.critic import Critic
+from ripo_jax.training.checkpoints import Checkpoint
 from ripo_jax.training.experience import Collector
-from ripo_jax.training.gradient import Gradient, to_batch
-from ripo_jax.training.optimizer import Optimizer
-from ripo_jax.training.packing import Packer
-from ripo_jax.training.passes import Passes, read_scores
+from ripo_jax.training.layout import Layout, architecture
+from ripo_jax.training.optimizer import State
 from ripo_jax.training.prompts import Prompts
 from ripo_jax.training.state import RunState
 from ripo_jax.training.update import Updater
@@ -40,130 +32,88 @@ _log = logging.getLogger(__name__)
 
 
 class Setup:
+    """Creating one involves no other host."""
+
     def __init__(self, config: Config, devices: Sequence[jax.Device], revision: str | None = None) -> None:
         self.config = config
         task, rollout = config.task, config.rollout
-        on_cpu = devices[0].platform == "cpu"
-        self.mesh = sharding.make_mesh(devices, config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
-        self.dtype = jnp.dtype(config.model.dtype.replace("auto", "float32" if on_cpu else "bfloat16"))
-        self.objective = objectives.make(**config.objective)
-        self._has_critic = isinstance(self.objective, Clipped) and self.objective.advantage == "gae"
-
         self.files = ModelFiles(config.model.path, revision)
-        self.arch = Architecture.from_config(self.files.json("config.json", required=True))
-        self.tokenizer = Tokenizer(self.files)
-        self._check_fit()
+        self.arch = arch = architecture(config, self.files.json("config.json", required=True))
+        self.tokenizer = tokenizer = Tokenizer(self.files)
+        if tokenizer.size > arch.vocab:
+            raise UserError(f"The tokenizer has {tokenizer.size} ids, but the model's vocab_size is {arch.vocab}.")
+        self.sampling = Sampling(tokenizer.size, tokenizer.stop_ids, rollout.temperature, rollout.top_p, rollout.top_k)
 
-        self.sampling = Sampling(
-            self.tokenizer.size, self.tokenizer.stop_ids, rollout.temperature, rollout.top_p, rollout.top_k
-        )
-        self.sizes = sizes.choose(
-            self.arch,
-            self.mesh,
-            self.dtype,
-            answers=rollout.prompts * rollout.group_size,
-            max_tokens=rollout.max_prompt_tokens + rollout.max_new_tokens,
-            resident_bytes=self._resident_bytes,
-            slots=rollout.slots,
-            tensor=rollout.tensor,
-            cache_tokens=rollout.cache_tokens,
-        )
-        row_tokens = config.train.microbatch_tokens or (512 if on_cpu else 8192)
-        self.packer = Packer(
-            sharding.ways(self.mesh, "rows"), row_tokens, rollout.max_prompt_tokens, rollout.max_new_tokens
-        )
+        self.layout = layout = Layout(config, arch, hardware.present(devices))
+        layout.check_memory()
+        self.mesh = layout.mesh(devices)
+        if rollout.group_size == 1 and not layout.has_critic:
+            _log.warning("rollout.group_size is 1: an objective that compares a prompt's answers will learn nothing.")
+
         _log.info("Reading %s.", task.train)
         source = sources.load(task.train, task.answer_format, task.instruction, need_answers=task.reward == "math")
-        self.prompts = Prompts(source, self.tokenizer, config)
+        self.prompts = Prompts(source, tokenizer, config)
         self._try_objective()
         _log.info(
-            "%s: %.4gM parameters in %s, on %d × %s.",
-            *(config.model.path, weights.count(self.arch) / 1e6, self.dtype, len(devices), devices[0].device_kind),
+            "%s: %.4gM parameters in %s, on %d × %s. Attention: %s for training, %s for decoding.",
+            *(config.model.path, weights.count(arch) / 1e6, layout.dtype, len(devices), devices[0].device_kind),
+            *(layout.compute.attention.name, layout.decoding.name),
         )
-
-    @property
-    def _resident_bytes(self) -> int:
-        """For each parameter: float32 weights and two moments of each model that learns, and any reference."""
-        return 12 * (1 + self._has_critic) + self.dtype.itemsize * self.objective.needs_reference
-
-    def _check_fit(self) -> None:
-        rollout, arch = self.config.rollout, self.arch
-        if (longest := rollout.max_prompt_tokens + rollout.max_new_tokens) > arch.max_positions:
-            raise UserError(
-                f"rollout.max_prompt_tokens + rollout.max_new_tokens is {longest}, "
-                f"but the model's context is {arch.max_positions} tokens."
-            )
-        if self.tokenizer.size > arch.vocab:
-            raise UserError(f"The tokenizer has {self.tokenizer.size} ids, but the model's vocab_size is {arch.vocab}.")
-        memory, shards = sharding.device_memory(self.mesh), self.mesh.size // self.config.mesh.data
-        if memory and (least := weights.count(arch) * (self._resident_bytes + 4) / shards) > memory:
-            raise UserError(
-                f"Weights, Adam moments and a gradient need {least / 2**30:.3g} GiB on each device, which has "
-                f"{memory / 2**30:.3g} GiB. Use a smaller model, or more devices in mesh.fsdp or mesh.tensor."
-            )
-        if rollout.group_size == 1 and not self._has_critic:
-            _log.warning("rollout.group_size is 1: an objective that compares a prompt's answers will learn nothing.")
-        answers, rows = self.config.train.minibatch_prompts * rollout.group_size, sharding.ways(self.mesh, "rows")
-        if answers < rows:
-            raise UserError(
-                f"train.minibatch_prompts × rollout.group_size is {answers} answers, too few for the {rows} devices of "
-                "mesh.data × mesh.fsdp. Raise it, or give some devices to mesh.tensor."
-            )
 
     def _try_objective(self) -> None:
         """Traces the objective on a mini-batch's shapes, which shows a fault in a user's own or in its parameters."""
-        rollout, objective = self.config.rollout, self.objective
-        tokens = np.zeros(1, np.int32)
-        answers = [Answer(tokens, tokens, tokens, tokens > 0, True)] * rollout.group_size
-        group = Group(0, tokens, answers, np.zeros(rollout.group_size, np.float32), np.ones(rollout.group_size, int))
-        batch = to_batch([group] * self.config.train.minibatch_prompts, rollout.max_new_tokens, False)
-        batch = batch.replace(
-            ref_logp=batch.old_logp if objective.needs_reference else None,
-            values=batch.old_logp if self._has_critic else None,
-            key=jax.random.key(0),
-            state=objective.initial_state(len(self.prompts)),
-        )
+        batch = self.layout.blank_minibatch(len(self.prompts))
         with blamed_on(Path(self.config.objective["name"].rsplit(":", 1)[0])):
-            jax.eval_shape(jax.grad(objective, has_aux=True), batch.old_logp, batch)
+            jax.eval_shape(jax.grad(self.layout.objective, has_aux=True), batch.old_logp, batch)
 
     def facts(self) -> dict[str, Any]:
         """What the config led to, for the run's record."""
+        layout = self.layout
         return {
             "model_revision": self.files.revision,
+            "model_location": self.files.location,
             "data_fingerprint": self.prompts.fingerprint(),
             "data": self.prompts.counts,
-            "sizes": {"sampler": dataclasses.asdict(self.sizes), "row_lengths": self.packer.lengths},
-            "objective_source": getattr(self.objective, "source", None),
+            "sizes": {
+                "mesh": layout.shape,
+                "sampler": dataclasses.asdict(layout.sizes),
+                "row_lengths": layout.packer.lengths,
+                "remat": [layout.compute.remat(length) for length in layout.packer.lengths],
+                "attention": {"train": layout.compute.attention.name, "rollout": layout.decoding.name},
+            },
+            "objective_source": getattr(layout.objective, "source", None),
         }
 
-    def collector(self, grader: Grader) -> Collector:
-        sampler = Sampler(self.arch, self.mesh, self.dtype, self.sampling, self.sizes)
-        return Collector(self.config, self.objective, self.prompts, self.tokenizer, sampler, grader)
+    def collector(self, grader: Grader, stop: Stop) -> Collector:
+        sampler = self.layout.sampler(self.mesh, self.sampling)
+        return Collector(self.config, self.layout.objective, self.prompts, self.tokenizer, sampler, grader, stop)
 
-    def updater(self) -> Updater:
-        """This loads the reference policy, if the objective has one. It is always the model that the run began from."""
-        train, objective, place = self.config.train, self.objective, (self.arch, self.mesh)
-        passes = Passes(*place, self.dtype, functools.partial(read_scores, self.sampling.distribution))
-        may_differ = self.dtype != jnp.float32 or bool(objective.tis_cap)
+    def load(self, saved: Checkpoint | None, objective_state: bool = True) -> tuple[Updater, RunState]:
+        """The state from a checkpoint; without one, or for what it lacks, from the model's own weights.
+
+        The reference policy is always the model of `model.path`. With LoRA it is the frozen weights themselves.
+        """
+        layout, arch, mesh = self.layout, self.arch, self.mesh
+        updater, key = layout.updater(mesh, self.sampling), jax.random.key(self.config.seed)
+        frozen = {}
+        if arch.lora_rank or layout.objective.needs_reference:
+            original = weights.load(self.files, arch, mesh, layout.dtype)
+            frozen = original.named_weights() if arch.lora_rank else {}
+            updater = dataclasses.replace(updater, reference=original if layout.objective.needs_reference else None)
+
+        if saved:
+            trained, *moments = saved.learner("", updater.optimizer.abstract)
+            policy = State(Transformer(arch, frozen | trained), *moments)
+        else:
+            start = frozen or weights.load(self.files, arch, mesh, jnp.float32).named_weights()
+            policy = updater.optimizer.init(Transformer(arch, start | weights.fresh(arch, mesh, key)))
+
         critic = None
-        if isinstance(objective, Clipped) and self._has_critic:
-            critic = Critic(*place, self.dtype, self.packer, train, objective.value_clip)
-        return Updater(
-            train,
-            Gradient(objective, passes, self.packer),
-            Optimizer(*place, train.weight_decay, train.grad_clip),
-            recompute_old=may_differ if train.recompute_old == "auto" else train.recompute_old,
-            reference=weights.load(self.files, *place, self.dtype) if objective.needs_reference else None,
-            critic=critic,
-        )
+        if updater.critic and saved and saved.has("critic_weights"):
+            trained, *moments = saved.learner("critic_", updater.critic.optimizer.abstract)
+            critic = State(Transformer(updater.critic.arch, frozen | trained), *moments)
+        elif updater.critic:
+            critic = updater.critic.optimizer.init(updater.critic.from_policy(policy.model, key))
 
-    def state(self, updater: Updater, checkpoints: Checkpoints, step: int) -> RunState:
-        """The state after `step`: from its checkpoint, or at 0 from the model's own weights."""
-        critic, kept = updater.critic, jax.device_get(self.objective.initial_state(len(self.prompts)))
-        if step:
-            like = RunState(updater.optimizer.abstract, critic.optimizer.abstract if critic else None, kept)
-            return checkpoints.restore(step, like)
-        model = weights.load(self.files, self.arch, self.mesh)
-        return RunState(
-            updater.optimizer.init(model), critic.optimizer.init(critic.from_policy(model)) if critic else None, kept
-        )
+        kept = jax.device_get(layout.objective.initial_state(len(self.prompts)))
+        return updater, RunState(policy, critic, saved.objective(kept) if saved and objective_state else kept)

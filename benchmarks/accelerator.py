@@ -1,0 +1,226 @@
+"""Speed on a GPU or on one TPU host, with no download: `python -m benchmarks.accelerator`.
+
+The model has Qwen3-1.7B's shape and random weights. Answers ignore stop tokens and run to lengths that are drawn
+beforehand, so every system does the same work. Compilation is timed apart.
+"""
+
+import argparse
+import dataclasses
+import functools
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ripo_jax import config as configs
+from ripo_jax import hardware
+from ripo_jax.episodes import Answer, Group
+from ripo_jax.models import backends, comparisons, costs, weights
+from ripo_jax.models.transformer import Transformer
+from ripo_jax.rollout.sampling import Sampling
+from ripo_jax.rollout.sizes import token_bytes
+from ripo_jax.training.gradient import to_batch
+from ripo_jax.training.layout import Layout, architecture
+from ripo_jax.training.state import Progress, RunState
+
+QWEN3_1_7B = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "rope_theta": 1_000_000,
+    "tie_word_embeddings": True,
+}
+TOY = QWEN3_1_7B | {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "head_dim": 8,
+}
+PARTS = ("kernels", "decode", "update", "step", "peer")
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: dict[str, Any]
+    prompts: int = 32
+    group_size: int = 8
+    prompt_tokens: int = 128
+    new_tokens: int = 1024  # decode: every answer; step: the cap, with a quarter of it as the median
+    update_median: int = 2048  # update: one of RIPO's mini-batches, which is half of the prompts here
+    update_limit: int = 15_360
+
+    def prompt_ids(self) -> np.ndarray:
+        return np.random.default_rng(0).integers(self.model["vocab_size"], size=(self.prompts, self.prompt_tokens))
+
+    def step_lengths(self) -> np.ndarray:
+        return costs.long_tailed((self.prompts, self.group_size), self.new_tokens / 4, self.new_tokens)
+
+
+class Bench:
+    def __init__(self, work: Workload, limit: int, overrides: dict[str, Any]) -> None:
+        values = configs.base("grpo")
+        sizes = {"prompts": work.prompts, "group_size": work.group_size, "max_prompt_tokens": work.prompt_tokens}
+        values.update({"rollout": sizes | {"max_new_tokens": limit}, "train": {"minibatch_prompts": work.prompts // 2}})
+        values.update_from_flattened_dict({"model.path": "random", "task.train": "random", **overrides})
+        config = configs.check(values)
+        self.work, self.layout = work, Layout(config, architecture(config, work.model), hardware.present(jax.devices()))
+        mesh, sampling = self.layout.mesh(jax.devices()), Sampling(self.layout.arch.vocab, stop_ids=())
+        self.sampler, self.updater = self.layout.sampler(mesh, sampling), self.layout.updater(mesh, sampling)
+        self.state = RunState(self.updater.optimizer.init(random_model(weights.abstract(self.layout.arch, mesh))))
+
+    def generate(self, lengths: np.ndarray) -> list[list[Answer]]:
+        prompts = self.work.prompt_ids().tolist()
+        return self.sampler.generate(self.state.policy.model, prompts, self.work.group_size, lengths, jax.random.key(0))
+
+    def update(self, answers: list[list[Answer]]) -> dict[str, Any]:
+        """Every group is mixed, so no answer is skipped."""
+        rewards, prompts = np.arange(self.work.group_size, dtype=np.float32) % 2, self.work.prompt_ids()
+        groups = [Group(q, prompts[q], group, rewards, 2 - rewards.astype(int)) for q, group in enumerate(answers)]
+        batch = to_batch(groups, self.layout.config.rollout.max_new_tokens, False)
+        self.state, _, metrics = self.updater.update(self.state, Progress(1), groups, batch, jax.random.key(0))
+        return metrics
+
+    def share_of_peak(self, amount: float, seconds: float, peak: float | None) -> float | None:
+        return peak and amount / seconds / (peak * self.layout.machines.devices)
+
+
+def random_model(like: Transformer) -> Transformer:
+    shapes = like.named_weights()
+
+    def make(key: jax.Array) -> dict[str, jax.Array]:
+        keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
+        noise = {
+            name: jax.random.uniform(keys[name], x.shape, minval=-0.035, maxval=0.035) for name, x in shapes.items()
+        }
+        return {name: jnp.asarray(x + ("norm" in name), shapes[name].dtype) for name, x in noise.items()}
+
+    return like.replace(
+        jax.jit(make, out_shardings={name: x.sharding for name, x in shapes.items()})(jax.random.key(0))
+    )
+
+
+def timed(work: Callable[[], Any], repeats: int = 3) -> dict[str, float]:
+    """The median and range of some runs, after one that compiles."""
+    seconds = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    first, *rest = seconds
+    return {"seconds": statistics.median(rest), "range": max(rest) - min(rest), "compiling": first - min(rest)}
+
+
+def kernels(work: Workload) -> dict[str, Any]:
+    chip = hardware.present(jax.devices()).chip
+    shape = (work.model["num_attention_heads"], work.model["num_key_value_heads"], work.model["head_dim"])
+    errors = {}
+    for backend in backends.kernels("train", chip) or [backends.XLA]:
+        errors[f"train {backend.name}"] = comparisons.packed_errors(backend, *shape, length=4 * work.new_tokens)
+    for backend in backends.kernels("rollout", chip) or [backends.XLA]:
+        errors[f"rollout {backend.name}"] = comparisons.paged_errors(backend, *shape)
+    if not all(error < comparisons.TOLERANCE for kernel in errors.values() for error in kernel.values()):
+        sys.exit(f"A kernel is wrong: {errors}")
+    return errors
+
+
+def decode(bench: Bench) -> dict[str, Any]:
+    """Whole rollouts with every slot busy: copying the weights, prefill and the host's work are all on the clock."""
+    work, layout = bench.work, bench.layout
+    lengths = np.full((work.prompts, work.group_size), work.new_tokens)
+    result = timed(functools.partial(bench.generate, lengths), repeats=2)
+    steps, replicas = bench.sampler.counts["decode_steps"], len(bench.sampler.replicas)
+    cache = costs.cached_tokens_read(np.full(work.prompts, work.prompt_tokens), lengths)
+    read = cache * token_bytes(layout.arch, layout.dtype, 1)
+    read += steps * replicas * costs.weights_read(layout.arch) * layout.dtype.itemsize
+    return result | {
+        "attention": layout.decoding.name,
+        "slots": layout.sizes.slots * replicas,
+        "tokens_per_second": lengths.sum() / result["seconds"],
+        "share_of_bandwidth": bench.share_of_peak(read, result["seconds"], layout.machines.chip.bandwidth),
+    }
+
+
+def update(work: Workload, overrides: dict[str, Any]) -> dict[str, Any]:
+    """One gradient and optimizer step. Padding and recomputation take time, but do not count as work."""
+    bench = Bench(work, work.update_limit, {"train.recompute_old": False} | overrides)
+    layout, rng = bench.layout, np.random.default_rng(0)
+    lengths = costs.long_tailed((work.prompts // 2, work.group_size), work.update_median, work.update_limit)
+
+    def answer(n: int) -> Answer:
+        logp = np.full(n, -np.log(layout.arch.vocab), np.float32)
+        return Answer(rng.integers(layout.arch.vocab, size=n, dtype=np.int32), logp, -logp, np.ones(n, bool), True)
+
+    result = timed(functools.partial(bench.update, [[answer(n) for n in group] for group in lengths]), repeats=2)
+    flops = 3 * costs.forward_flops(layout.arch, np.full(len(lengths), work.prompt_tokens), lengths)
+    return result | {
+        "attention": layout.compute.attention.name,
+        "remat": {length: layout.compute.remat(length) for length in layout.packer.lengths},
+        "tokens_per_second": lengths.sum() / result["seconds"],
+        "utilisation": bench.share_of_peak(flops, result["seconds"], layout.machines.chip.flops),
+    }
+
+
+def step(bench: Bench) -> dict[str, Any]:
+    """Sampling, the old log-probs and two updates."""
+    last: dict[str, float] = {}
+
+    def run() -> None:
+        start = time.perf_counter()
+        answers = bench.generate(bench.work.step_lengths())
+        last["seconds_rollout"] = time.perf_counter() - start
+        last["logp_gap"] = bench.update(answers)["logp_gap"]
+
+    return timed(run) | last
+
+
+def peer(work: Workload) -> dict[str, Any]:
+    """In a process of its own, and before JAX has taken the device's memory."""
+    if not (importlib.util.find_spec("torch") and importlib.util.find_spec("transformers")):
+        return {"skipped": "needs torch and transformers"}
+    job = {"model": work.model, "prompts": work.prompt_ids().tolist(), "lengths": work.step_lengths().tolist()}
+    command = [sys.executable, "-m", "benchmarks.transformers_step"]
+    return json.loads(
+        subprocess.run(command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True).stdout
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--toy", action="store_true", help="a size that a CPU can run")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="config keys, as in train.remat=full")
+    arguments = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(hardware.GPU_MEMORY_SHARE))
+    work = Workload(TOY, 4, 2, 8, 16, 16, 48) if arguments.toy else Workload(QWEN3_1_7B)
+    overrides = dict(item.split("=") for item in arguments.set)
+    short = functools.cache(lambda: Bench(work, work.new_tokens, overrides))
+    parts: dict[str, Callable[[], dict[str, Any]]] = {
+        "peer": lambda: peer(work),
+        "kernels": lambda: {"device": jax.devices()[0].device_kind, "jax": jax.__version__} | kernels(work),
+        "update": lambda: update(work, overrides),
+        "decode": lambda: decode(short()),
+        "step": lambda: step(short()),
+    }
+    for name, run in parts.items():
+        if name in arguments.only:
+            print(json.dumps({"part": name} | run()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The commands and their flags."""
+
+import argparse
+import re
+from collections.abc import Sequence
+
+_COMMANDS = {
+    "train": "train a model, or resume a run; the default",
+    "export": "write a checkpoint as a Hugging Face folder",
+    "plan": "say whether a run will fit, and how fast it can be; loads no weights",
+    "check": "test new machines in a few minutes: kernels, one short step, a save",
+}
+_OVERRIDES = "Any config key can be set, as in --config.train.learning_rate=2e-6."
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The result has `command`, that command's flags, and the config keys that were set as `overrides`."""
+    top = argparse.ArgumentParser(
+        usage="%(prog)s [COMMAND] --config=FILE[:OBJECTIVE] [FLAGS]",
+        description="Trains a language model by reinforcement learning with verifiable rewards.",
+        epilog=f"COMMAND --help lists a command's flags. {_OVERRIDES}",
+    )
+    commands = top.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND", prog=top.prog)
+    parsers = {
+        name: commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in _COMMANDS.items()
+    }
+    keys = sorted({argument.partition("=")[0] for argument in argv if argument.startswith("--config.")})
+    for name in ("train", "plan", "check"):
+        _config_flags(parsers[name], keys)
+    for name in ("train", "export", "check"):
+        _host_flags(parsers[name])
+
+    add = parsers["train"].add_argument
+    add("--workdir", help="the run's folder, local or gs://; by default under runs/. A run that is there is resumed")
+    add("--from", dest="branch", metavar="RUN:STEP", help="start from that checkpoint, with changed settings")
+
+    add = parsers["export"].add_argument
+    add("--workdir", required=True, help="the run's folder")
+    add("--out", required=True, help="a new folder, local or gs://")
+    add("--step", type=int, help="by default the newest")
+    add("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="by default %(default)s")
+    add("--model", help="where the run's model.path is now, if it has moved")
+
+    add = parsers["plan"].add_mutually_exclusive_group().add_argument
+    add("--devices", help="plan for these and not for this machine, as in v5e:8x8, v5p:2x2x4 or h100:8")
+    add("--topology", help="the same for a TPU slice, and compile the programs for it too; needs libtpu")
+    parsers["plan"].add_argument("--median-tokens", type=int, help="of an answer; by default a quarter of the limit")
+    parsers["plan"].add_argument("--json", action="store_true", help="print the figures as JSON")
+
+    parsers["check"].add_argument("--workdir", required=True, help="where runs will go; it gets a temporary folder")
+
+    implied = argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help")
+    given = top.parse_args(["train", *argv] if implied else argv or ["--help"])
+    _check_hosts(given, parsers[given.command])
+    given.overrides = {key.removeprefix("--config."): getattr(given, key) for key in keys}
+    return given
+
+
+def _config_flags(parser: argparse.ArgumentParser, keys: list[str]) -> None:
+    parser.epilog = _OVERRIDES
+    parser.add_argument("--config", required=True, help="a config file or a bundled name, as in quickstart:disco")
+    for key in keys:
+        parser.add_argument(key, dest=key, help=argparse.SUPPRESS)
+
+
+def _host_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("several hosts", "Not needed on Cloud TPU or under Slurm.").add_argument
+    add("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+    add("--processes", type=int, metavar="N", help="how many there are")
+    add("--process-id", type=int, metavar="I", help="this one's number, from 0")
+
+
+def _check_hosts(given: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    values = [getattr(given, name, None) for name in ("coordinator", "processes", "process_id")]
+    if values.count(None) in (1, 2):
+        parser.error("--coordinator, --processes and --process-id go together")
+    if None not in values and not re.fullmatch(r".+:\d+", given.coordinator):
+        parser.error("--coordinator needs a port, as in 10.0.0.2:1234")
+    if None not in values and not 0 <= given.process_id < given.processes:
+        parser.error("--process-id counts from 0, and must be below --processes")

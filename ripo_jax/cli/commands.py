@@ -1,0 +1,87 @@
+"""What each command does and prints. Each imports only what it needs."""
+
+import json
+import logging
+import os
+import statistics
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import jax
+
+from ripo_jax import config, config_files, hardware, hosts
+
+
+def train(given: Namespace) -> None:
+    checked = _start(given)
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    from ripo_jax.training import loop
+
+    # The default folder is named after the experiment: the same command resumes it, and a changed one starts anew.
+    recipe, objective = Path(given.config.partition(":")[0]).stem, checked.objective["name"].rpartition(":")[2]
+    workdir = given.workdir or f"runs/{recipe}-{objective}-{config.digest(checked, given.branch)}"
+    with logging_redirect_tqdm([logging.getLogger("ripo_jax")]):
+        metrics = loop.train(checked, workdir, branch=given.branch)
+    if last := [row["reward"] for row in metrics[-5:]]:
+        _say(
+            f"Mean reward: {metrics[0]['reward']:.3f} at step {metrics[0]['step']}, {statistics.fmean(last):.3f} over "
+            f"the last {len(last)} of {metrics[-1]['step']} steps."
+        )
+    _say(f"Run folder: {workdir}")
+
+
+def export(given: Namespace) -> None:
+    if given.process_id or int(os.environ.get("SLURM_PROCID", 0)):
+        print("Process 0 writes the export.", file=sys.stderr)
+        return
+    jax.config.update("jax_platforms", "cpu")
+    from ripo_jax import export
+
+    step = export.export(given.workdir, given.out, given.step, given.dtype, given.model)
+    print(f"Exported step {step} to {given.out}.")
+
+
+def plan(given: Namespace) -> None:
+    if given.devices or given.topology:
+        jax.config.update("jax_platforms", "cpu")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(hardware.GPU_MEMORY_SHARE))
+    from ripo_jax.planning import estimate, report
+
+    checked = config_files.load(given.config, given.overrides)
+    figures = estimate.plan(checked, given.devices or given.topology, given.median_tokens, bool(given.topology))
+    print(json.dumps(figures, indent=2) if given.json else report.text(figures))
+
+
+def check(given: Namespace) -> None:
+    checked = _start(given)
+    from ripo_jax import checkup
+
+    passed = True
+    for line, good in checkup.run(checked, given.workdir):
+        _say(f"{'ok    ' if good else 'FAILED'}  {line}")
+        passed &= good
+    sys.exit(0 if passed else 1)
+
+
+def _start(given: Namespace) -> config.Config:
+    """Joins the other hosts, which must come before anything that touches a device. A config may do that."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(hardware.GPU_MEMORY_SHARE))
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        # Machines that write to a bucket may be replaced, and their disks with them.
+        in_bucket = given.command == "train" and (given.workdir or "").startswith("gs://")
+        cache = f"{given.workdir.rstrip('/')}/xla" if in_bucket else str(home / "ripo_jax" / "xla")
+        jax.config.update("jax_compilation_cache_dir", cache)
+    hosts.join(given.coordinator, given.processes, given.process_id)
+    if not hosts.is_leader():
+        logging.getLogger("ripo_jax").setLevel(logging.ERROR)
+    loaded: list[config.Config] = []
+    hosts.gather(lambda: loaded.append(config_files.load(given.config, given.overrides)))
+    return loaded[0]
+
+
+def _say(line: str) -> None:
+    if hosts.is_leader():
+        print(line, flush=True)

@@ -1,0 +1,119 @@
+"""Writes a checkpoint as a Hugging Face folder, one weight at a time and without any accelerator."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from etils import epath
+
+from ripo_jax import chat, storage
+from ripo_jax import config as configs
+from ripo_jax.errors import UserError
+from ripo_jax.hub import ModelFiles
+from ripo_jax.models import weights
+from ripo_jax.models.architecture import Architecture
+from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.training import checkpoints, run_folder
+from ripo_jax.training.layout import architecture
+
+_log = logging.getLogger(__name__)
+SHARD_BYTES = 2 * 10**9
+_UNFINISHED = "export.unfinished"
+_COPIED = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+)
+
+
+def export(
+    workdir: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    step: int | None = None,
+    dtype: str = "bfloat16",
+    model: str | None = None,
+) -> int:
+    """Exports a step, by default the newest, and returns its number. `model` says where `model.path` is now."""
+    run, folder = storage.path(workdir), storage.path(out)
+    record, saved = run_folder.read_record(run), checkpoints.find(run, step)
+    with storage.explained(folder):
+        if (present := storage.names(folder)) and _UNFINISHED not in present:
+            raise UserError(f"--out={folder} is not empty. Choose a new folder.")
+    files = ModelFiles(model or record["model_location"], record["model_revision"])
+    settings, tokenizer = files.json("config.json", required=True), Tokenizer(files)
+    arch = architecture(configs.check(record["config"]), settings)
+
+    with contextlib.ExitStack() as stack:
+        base = stack.enter_context(weights.tensors_of(files, arch)) if arch.lora_rank else {}
+        stack.enter_context(storage.explained(folder))
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in present:
+            if name.startswith("model") and ".safetensors" in name:  # what an interrupted export left
+                (folder / name).unlink()
+        storage.replace(folder / _UNFINISHED, "")
+        _write_weights(folder, arch, jnp.dtype(dtype), lambda name: _tensors(arch, name, saved, base))
+        for name in _COPIED:
+            if source := files.find(name):
+                (folder / name).write_bytes(source.read_bytes())
+        if tokenizer.template.source == chat.PLAIN:
+            storage.replace(folder / "chat_template.jinja", chat.PLAIN)
+        generation = files.json("generation_config.json") | {"eos_token_id": list(tokenizer.stop_ids)}
+        _write_json(folder / "generation_config.json", generation)
+        _write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
+        (folder / _UNFINISHED).unlink()
+    return saved.progress.step
+
+
+def _tensors(
+    arch: Architecture, name: str, saved: checkpoints.Checkpoint, base: dict[str, Any]
+) -> Iterator[np.ndarray]:
+    """A weight's float32 tensors, in the order of its sources, with any adapter merged."""
+    table = weights.table(arch)
+    if not arch.lora_rank:
+        whole = saved.weight(name)
+        if whole.shape != table[name].shape:
+            raise UserError(f"The checkpoint's {name} is {whole.shape}, but the model's is {table[name].shape}.")
+        yield from whole if table[name].stacked else [whole]
+    elif f"{name}_lora_a" in table:
+        layers = zip(table[name].sources, saved.weight(f"{name}_lora_a"), saved.weight(f"{name}_lora_b"), strict=True)
+        for source, a, b in layers:
+            yield base[source][:].astype(np.float32) + arch.lora_alpha / arch.lora_rank * (b @ a)
+    else:
+        yield from (base[source][:] for source in table[name].sources)
+
+
+def _write_weights(
+    folder: epath.Path, arch: Architecture, dtype: np.dtype, tensors: Callable[[str], Iterator[np.ndarray]]
+) -> None:
+    table = weights.table(dataclasses.replace(arch, lora_rank=0))
+    shards: list[list[str]] = [[]]
+    size = total = 0
+    for weight in table.values():
+        for source in weight.sources:
+            needed = math.prod(weight.shape[weight.stacked :]) * dtype.itemsize
+            if size and size + needed > SHARD_BYTES:
+                shards.append([])
+                size = 0
+            shards[-1].append(source)
+            size, total = size + needed, total + needed
+
+    stream = (np.ascontiguousarray(x, dtype) for name in table for x in tensors(name))
+    names = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    names = names if len(shards) > 1 else ["model.safetensors"]
+    for name, sources in zip(names, shards, strict=True):
+        _log.info("Writing %s.", folder / name)
+        (folder / name).write_bytes(safetensors.numpy.save({key: next(stream) for key in sources}, {"format": "pt"}))
+    if len(shards) > 1:
+        where = {source: name for name, sources in zip(names, shards, strict=True) for source in sources}
+        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": where})
+
+
+def _write_json(file: epath.Path, value: Any) -> None:
+    storage.replace(file, json.dumps(value, indent=2) + "\n")

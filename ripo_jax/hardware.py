@@ -1,0 +1,69 @@
+"""What the trainer needs to know of a device, whether it is present or only planned for."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from ripo_jax.errors import UserError, unknown
+
+GIB = 2**30
+GPU_MEMORY_SHARE = 0.92  # what the command line lets JAX take; the rest is for CUDA, NCCL and compiled code
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    name: str
+    platform: str  # cpu, gpu or tpu
+    memory: float | None = None  # the bytes that JAX may use; None on a CPU
+    flops: float | None = None  # the vendor's peak for dense bfloat16 products
+    bandwidth: float | None = None  # the vendor's peak, in bytes a second
+    cuda: int = 0  # the major compute capability
+
+
+class Machines(NamedTuple):
+    chip: Chip
+    devices: int
+    per_host: int
+
+
+_CHIPS = {
+    "v4": Chip("TPU v4", "tpu", 30.75 * GIB, 275e12, 1.23e12),
+    "v5e": Chip("TPU v5 lite", "tpu", 15.75 * GIB, 197e12, 0.82e12),
+    "v5p": Chip("TPU v5", "tpu", 95 * GIB, 459e12, 2.77e12),
+    "v6e": Chip("TPU v6 lite", "tpu", 31.25 * GIB, 918e12, 1.64e12),
+    "a100": Chip("NVIDIA A100-SXM4-80GB", "gpu", GPU_MEMORY_SHARE * 79 * GIB, 312e12, 2.04e12, cuda=8),
+    "h100": Chip("NVIDIA H100 80GB HBM3", "gpu", GPU_MEMORY_SHARE * 79 * GIB, 989e12, 3.35e12, cuda=9),
+    "h200": Chip("NVIDIA H200", "gpu", GPU_MEMORY_SHARE * 139 * GIB, 989e12, 4.8e12, cuda=9),
+}
+
+
+def _chip(device: jax.Device) -> Chip:
+    """A device that is present. Its speeds are known only if it is in the table above."""
+    known = {chip.name: chip for chip in _CHIPS.values()}
+    chip = known.get(device.device_kind, Chip(device.device_kind, device.platform))
+    capability = re.fullmatch(r"(\d+)\.\d+", str(getattr(device, "compute_capability", "")))
+    memory = (device.memory_stats() or {}).get("bytes_limit")
+    return dataclasses.replace(chip, memory=memory, cuda=int(capability[1]) if capability else 0)
+
+
+def named(text: str) -> Machines:
+    """A TPU slice such as v5e:4x4 or v5p:2x2x2, or GPUs such as h100:16, which come in hosts of eight."""
+    name, _, shape = text.lower().partition(":")
+    if name not in _CHIPS:
+        raise unknown("chip", name, _CHIPS)
+    example = {"v4": "2x2x4", "v5p": "2x2x4", "v5e": "4x4", "v6e": "4x4"}.get(name, "8")
+    if not re.fullmatch(re.sub(r"\d", lambda _: r"[1-9]\d{0,2}", example), shape):
+        raise UserError(f"{text!r} needs its size after the colon, as in {name}:{example}.")
+    chip, devices = _CHIPS[name], math.prod(map(int, shape.split("x")))
+    one_vm = name in ("v5e", "v6e") and devices == 8
+    return Machines(chip, devices, math.gcd(devices, 8 if one_vm or chip.platform == "gpu" else 4))
+
+
+def present(devices: Sequence[jax.Device]) -> Machines:
+    """The hosts of these devices. Each host sees the memory of its own only, and takes the others for the same."""
+    own = [device for device in devices if device.process_index == jax.process_index()]
+    return Machines(_chip(own[0]), len(devices), len(own))

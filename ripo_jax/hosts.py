@@ -1,0 +1,92 @@
+"""Several processes that run one command: finding each other, and keeping in step whatever befalls one of them."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ripo_jax.errors import Stopped, UserError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
+    """Finds the other hosts from these values, under Slurm or on Cloud TPU. It must precede any use of a device."""
+    env = os.environ
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM; see `stopping`
+    if coordinator:
+        on_loopback = coordinator.startswith(("127.", "localhost:"))
+        bind = coordinator if on_loopback else None  # None is every interface
+        jax.distributed.initialize(
+            coordinator, processes, process_id, cluster_detection_method="deactivate", coordinator_bind_address=bind
+        )
+    elif "SLURM_STEP_NODELIST" in env and int(env.get("SLURM_NTASKS", 1)) > 1:
+        # JAX expects a task for each GPU. A task that has its node to itself takes them all.
+        alone = env["SLURM_NTASKS"] == env.get("SLURM_STEP_NUM_NODES")
+        gpus = int(env.get("SLURM_GPUS_ON_NODE", 0)) if alone else 0
+        jax.distributed.initialize(local_device_ids=list(range(gpus)) or None, cluster_detection_method="slurm")
+    elif importlib.util.find_spec("libtpu") and "tpu" in (env.get("JAX_PLATFORMS") or "tpu"):
+        with contextlib.suppress(ValueError):  # libtpu is installed, but this is no Cloud TPU
+            jax.distributed.initialize()
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def share() -> slice:
+    """This host's part of a list."""
+    return slice(jax.process_index(), None, jax.process_count())
+
+
+def gather(work: Callable[[], T]) -> list[T]:
+    """Each host does its `work`, and gets the results of all.
+
+    If one raises a `UserError` or `Stopped`, all do, even those that are in another `gather` within this one. Any
+    other exception ends the process, and JAX then ends the others.
+    """
+    if jax.process_count() == 1:
+        return [work()]
+    outcome: tuple[Any, Exception | None]
+    try:
+        outcome = (work(), None)
+    except (UserError, Stopped) as error:
+        if hasattr(error, "on_every_host"):
+            raise
+        outcome = (None, error)
+    outcomes = [pickle.loads(data) for data in _exchange(pickle.dumps(outcome))]
+    for host, (_, failure) in enumerate(outcomes):
+        if failure:
+            failure = UserError(f"On host {host}: {failure}") if host and isinstance(failure, UserError) else failure
+            failure.on_every_host = True
+            raise failure
+    return [result for result, _ in outcomes]
+
+
+def on_leader(function: Callable[P, T]) -> Callable[P, T]:
+    """Every host calls the function, the first alone runs it, and all get what it returns or raises."""
+
+    @functools.wraps(function)
+    def shared(*args: P.args, **kwargs: P.kwargs) -> T:
+        return gather(lambda: function(*args, **kwargs) if is_leader() else None)[0]  # type: ignore[return-value]
+
+    return shared
+
+
+def _exchange(data: bytes) -> list[bytes]:
+    """Each host's message behind its length. Short ones take one round; all sizes are powers of 2, to compile few."""
+    message, width = len(data).to_bytes(8) + data, 256
+    while True:
+        rows = multihost_utils.process_allgather(np.frombuffer(message[:width].ljust(width), np.uint8))
+        ends = [8 + int.from_bytes(row[:8].tobytes()) for row in rows]
+        if max(ends) <= width:
+            return [row[8:end].tobytes() for row, end in zip(rows, ends, strict=True)]
+        width = max(1 << max(ends).bit_length(), 2**16)

@@ -1,0 +1,57 @@
+"""Which attention kernels a device and a model allow, and what each asks of its caller."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ripo_jax.errors import UserError
+from ripo_jax.hardware import Chip
+from ripo_jax.models.kernels import cudnn
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: str
+    module: str  # in `kernels`; imported only when used, since Pallas is slow to load
+    head_sizes: tuple[int, ...] = (64, 128)
+    grain: int = 16  # row lengths are multiples of this
+    shares_prompts: bool = True
+    answers_per_row: int | None = None
+    skips_blocks: bool = False  # whether a row costs what its segments cost, and not its length squared
+
+    def kernel(self, name: Literal["packed", "paged"]) -> Callable[..., jax.Array]:
+        return getattr(importlib.import_module(f"ripo_jax.models.kernels.{self.module}"), name)
+
+
+XLA = Backend("xla", "xla")
+SPLASH = Backend("splash", "tpu", grain=512, shares_prompts=False)
+TPU_PAGED = Backend("paged", "tpu", head_sizes=(128,))
+HOPPER_PACKED = Backend("mosaic", "hopper_packed", grain=128, skips_blocks=True)
+HOPPER_PAGED = Backend("mosaic", "hopper_paged")
+CUDNN = Backend("cudnn", "cudnn", grain=512, shares_prompts=False, answers_per_row=cudnn.SEGMENTS, skips_blocks=True)
+
+
+def kernels(section: Literal["train", "rollout"], chip: Chip) -> list[Backend]:
+    """Those that run on this chip, best first."""
+    training = section == "train"
+    if chip.platform == "tpu":
+        return [SPLASH if training else TPU_PAGED]
+    found = [HOPPER_PACKED if training else HOPPER_PAGED] if chip.cuda == 9 else []
+    return found + [CUDNN] * (training and chip.cuda >= 8)
+
+
+def choose(section: Literal["train", "rollout"], wanted: str, chip: Chip, head_size: int, dtype: DTypeLike) -> Backend:
+    """The back end that `SECTION.attention` names, or for `auto` the best that takes these shapes."""
+    usable = [b for b in kernels(section, chip) if head_size in b.head_sizes and jnp.dtype(dtype) == jnp.bfloat16]
+    for backend in (*usable, XLA):
+        if wanted in ("auto", backend.name):
+            return backend
+    raise UserError(
+        f"{section}.attention is {wanted}, which does not run on {chip.name} in {jnp.dtype(dtype)} with heads of size "
+        f"{head_size}. Choose from: {', '.join(['auto', *(b.name for b in usable), XLA.name])}."
+    )

@@ -1,0 +1,78 @@
+"""Each attention back end against plain float32 attention with a written-out mask, on whatever device is in use."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from ripo_jax.models.backends import Backend
+from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
+
+TOLERANCE = 0.01  # of ‖error‖ / ‖exact‖; rounding to bfloat16 alone gives about 0.003
+_PAGE_SIZE = 64
+
+
+def packed_errors(
+    backend: Backend, heads: int, kv_heads: int, size: int, length: int = 4096, dtype: DTypeLike = jnp.bfloat16
+) -> dict[str, float]:
+    """On a row of two groups with answers of uneven lengths, and then some padding."""
+    groups = [(length // 7, [length // 4, 3, length // 5]), (5, [length // 9])]
+    runs = groups if backend.shares_prompts else [(p, [n]) for p, answers in groups for n in answers]
+    until, mask, end = np.arange(1, length + 1, dtype=np.int32), np.eye(length, dtype=bool), 0
+    for prompt_length, answers in runs:
+        prompt = slice(end, end := end + prompt_length)
+        for n in answers:
+            answer = slice(end, end := end + n)
+            until[answer], mask[answer, answer] = end, True
+        until[prompt], mask[prompt.start : end, prompt] = end, True
+    q, k, v, cotangent = _normal(dtype, *[(1, length, n, size) for n in (heads, kv_heads, kv_heads, heads)])
+
+    @jax.jit
+    def fast(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, cotangent: jax.Array) -> list[jax.Array]:
+        out, pull_back = jax.vjp(lambda *qkv: backend.kernel("packed")(*qkv, until), q, k, v)
+        return [out, *pull_back(cotangent)]
+
+    @jax.jit
+    def plain(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, cotangent: jax.Array) -> list[jax.Array]:
+        with jax.default_matmul_precision("highest"):
+            out, pull_back = jax.vjp(functools.partial(jax.nn.dot_product_attention, mask=mask), *_float32(q, k, v))
+            return [out, *pull_back(*_float32(cotangent))]
+
+    errors = map(_error, fast(q, k, v, until[None], cotangent), plain(q, k, v, np.tril(mask), cotangent))
+    return dict(zip(("output", "dq", "dk", "dv"), errors, strict=True))
+
+
+def paged_errors(
+    backend: Backend,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    lengths: Sequence[int] = (3000, 1, 64, 65, 700, 4096),
+    dtype: DTypeLike = jnp.bfloat16,
+) -> dict[str, float]:
+    """The worst row, among contexts of these lengths in shuffled pages."""
+    rows, width = len(lengths), PAGES_PER_BLOCK * -(-max(lengths) // (PAGES_PER_BLOCK * _PAGE_SIZE))
+    q, k, v = _normal(dtype, (rows, heads, size), *[(rows, width * _PAGE_SIZE, kv_heads, size)] * 2)
+    order = np.random.default_rng(0).permutation(rows * width)
+    pool = [np.moveaxis(x.reshape(-1, _PAGE_SIZE, kv_heads, size)[order], 2, 0) for x in (k, v)]
+    tables, live = np.argsort(order).reshape(rows, width).astype(np.int32), np.array(lengths, np.int32)
+    fast = jax.jit(backend.kernel("paged"))(q, *pool, tables, live)
+    with jax.default_matmul_precision("highest"):
+        plain = jax.jit(jax.nn.dot_product_attention)(*_float32(q[:, None], k, v), key_value_seq_lengths=live)
+    return {"output": float(np.max([*map(_error, np.asarray(fast), np.asarray(plain)[:, 0])]))}
+
+
+def _normal(dtype: DTypeLike, *shapes: tuple[int, ...]) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
+
+
+def _float32(*arrays: jax.Array | np.ndarray) -> list[jax.Array]:
+    return [jnp.asarray(x, jnp.float32) for x in arrays]
+
+
+def _error(actual: jax.Array | np.ndarray, exact: jax.Array | np.ndarray) -> float:
+    return float(np.linalg.norm(np.asarray(actual, np.float32) - np.asarray(exact)) / np.linalg.norm(exact))

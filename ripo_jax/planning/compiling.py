@@ -1,0 +1,79 @@
+"""Compiles a run's programs for a TPU slice that is not present, and reads the compiler's memory figures."""
+
+import importlib.util
+import logging
+import os
+import re
+import tempfile
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from ripo_jax.errors import UserError
+from ripo_jax.rollout.sampling import Sampling
+from ripo_jax.training.layout import Layout
+
+_log = logging.getLogger(__name__)
+_GATHERED = re.compile(r"= \(?((?:\w+\[[\d,]*\]\S* ?)+)\)? all-gather(?:-start)?\(")
+# libtpu would otherwise ask the cloud's metadata server what machine this is.
+_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+
+def figures(layout: Layout, topology: str) -> dict[str, Any]:
+    """For each program, its temporaries and the peak on a device with all that exists beside it, in bytes."""
+    devices = _devices(layout, topology)
+    mesh, rollout = layout.mesh(devices), layout.config.rollout
+    sampling = Sampling(layout.arch.vocab, (0,), rollout.temperature, rollout.top_p, rollout.top_k)
+    sampler = layout.sampler(mesh, sampling)
+    updater, resident = layout.updater(mesh, sampling), layout.memory.resident()
+    batch = jax.eval_shape(updater.gradient.prepare, layout.blank_minibatch(problems=1))
+
+    # With each program: the resident parts that are among its arguments already.
+    programs = {"weight copy": (sampler.replicas.trace(), resident["weights"])}
+    programs |= {name: (traced, 0) for name, traced in sampler.trace().items()}
+    for length in sorted({layout.fullest_row, layout.packer.lengths[-1]}):
+        programs[f"update, {length} tokens"] = (updater.gradient.trace(length, batch), resident["weights"])
+    if updater.critic:
+        programs["critic's update"] = (updater.critic.trace(layout.fullest_row, batch), resident["critic"] // 3)
+    trained = resident["optimizer"] * 3 // 2
+    programs["optimizer"] = (updater.optimizer.trace(), trained)
+    return {name: _compile(name, traced, sum(resident.values()) - own) for name, (traced, own) in programs.items()}
+
+
+def _compile(name: str, traced: jax.stages.Traced, beside: int) -> dict[str, Any]:
+    _log.info("Compiling: %s.", name)
+    try:
+        compiled = traced.lower().compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return {"error": str(error).partition("\n")[0][:300]}
+    # Not `temp_size_in_bytes`, which on a TPU counts the gaps between buffers twice. The peak leaves them out.
+    used: Any = compiled.memory_analysis()
+    temporaries = used.peak_memory_in_bytes - used.argument_size_in_bytes
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(_GATHERED.findall(compiled.as_text() or "")))
+    gathered = max((int(np.prod([int(n) for n in shape.split(",")])) for shape in shapes), default=0)
+    return {"temporaries": temporaries, "peak": beside + used.peak_memory_in_bytes, "largest_gather": gathered}
+
+
+def _devices(layout: Layout, topology: str) -> list[jax.Device]:
+    if layout.machines.chip.platform != "tpu":
+        raise UserError(f"--topology compiles for TPUs only. For an estimate, use --devices={topology}.")
+    if not importlib.util.find_spec("libtpu"):
+        raise UserError(f'--topology needs libtpu: pip install "jax[tpu]". For an estimate, use --devices={topology}.')
+    for key, value in (_OFFLINE | {"TPU_LOG_DIR": tempfile.gettempdir() + "/tpu_logs"}).items():
+        os.environ.setdefault(key, value)
+    # A v4 chip has two cores, which the cloud presents as one device. The compiler does so only when asked.
+    cores = {"chip_config_name": "megacore"} if topology.lower().startswith("v4:") else {}
+    try:
+        return topologies.get_topology_desc(topology.lower(), "tpu", **cores).devices
+    except jax.errors.JaxRuntimeError as error:
+        raise UserError(f"libtpu does not know the slice {topology}: {str(error).splitlines()[0][:200]}") from error

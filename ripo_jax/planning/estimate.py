@@ -1,0 +1,113 @@
+"""A plan's figures, by arithmetic."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from ripo_jax import config as configs
+from ripo_jax import hardware
+from ripo_jax.episodes import Answer, Group
+from ripo_jax.errors import UserError
+from ripo_jax.hub import ModelFiles
+from ripo_jax.models import costs, weights
+from ripo_jax.models.architecture import Architecture
+from ripo_jax.planning import compiling
+from ripo_jax.rollout.sizes import token_bytes
+from ripo_jax.training.layout import Layout, architecture
+
+USABLE = 0.92  # of a device's memory, since neither the estimate nor the compiler's peak counts fragmentation
+
+
+def plan(config: configs.Config, devices: str | None, median: int | None, compile_too: bool) -> dict[str, Any]:
+    """Bytes are per device. Times and padding are for long-tailed answers around `median` tokens."""
+    rollout = config.rollout
+    median = max(rollout.max_new_tokens // 4, 1) if median is None else median
+    if not 1 <= median <= rollout.max_new_tokens:
+        raise UserError(f"--median-tokens must be from 1 to rollout.max_new_tokens, which is {rollout.max_new_tokens}.")
+    machines = hardware.named(devices) if devices else hardware.present(jax.devices())
+    arch = architecture(config, ModelFiles(config.model.path).json("config.json", required=True))
+    prompts = np.full(rollout.prompts, max(rollout.max_prompt_tokens // 4, 1))
+    answers = costs.long_tailed((rollout.prompts, rollout.group_size), median, rollout.max_new_tokens)
+
+    suggested = _suggestion(config, arch, machines, prompts, answers)
+    try:
+        layout = Layout(config, arch, machines)
+    except UserError as error:
+        if not suggested or config.mesh != configs.Mesh():
+            raise
+        raise UserError(f"{error}\nSuggested: --config.mesh.tensor={suggested['tensor']}") from error
+    sizes, replicas = layout.sizes, machines.devices // layout.sizes.tensor
+    tokens = (sizes.pages - 1) * sizes.page_size
+    return {
+        "model": {"path": config.model.path, "parameters": weights.count(arch), "dtype": layout.dtype.name},
+        "machines": dataclasses.asdict(machines.chip) | {"devices": machines.devices, "per_host": machines.per_host},
+        "mesh": dict(zip(("data", "fsdp", "tensor"), layout.shape, strict=True)),
+        "suggested_mesh": suggested,
+        "attention": {"train": layout.compute.attention.name, "rollout": layout.decoding.name},
+        "memory": {
+            "resident": layout.memory.resident(),
+            "rollout": layout.memory.rollout(sizes),
+            "update": layout.memory.update(layout.compute, layout.fullest_row),
+        },
+        "peaks": layout.peaks(),
+        "compiled": compiling.figures(layout, devices) if devices and compile_too else None,
+        "sampler": {
+            "replicas": replicas,
+            "tensor": sizes.tensor,
+            "slots": replicas * sizes.slots,
+            "full_length_answers": replicas * min(tokens // sizes.max_tokens, sizes.slots),
+        },
+        "row_lengths": {length: layout.compute.remat(length) for length in layout.packer.lengths},
+        "checkpoint_bytes": layout.checkpoint_bytes,
+        "assumed_tokens": {"prompt": int(prompts[0]), "median": median, "mean": float(answers.mean())},
+        "padding_share": _padding(layout, prompts, answers),
+        "least_seconds": _least_seconds(layout, prompts, answers),
+    }
+
+
+def _suggestion(
+    config: configs.Config, arch: Architecture, machines: hardware.Machines, prompts: np.ndarray, answers: np.ndarray
+) -> dict[str, int] | None:
+    """Of the meshes that fit, the one that wastes least: on padding, and a tenth for each doubling of `tensor`."""
+    memory, options = machines.chip.memory, []
+    for tensor in (n for n in range(1, 17) if machines.devices % n == arch.heads % n == 0):
+        with contextlib.suppress(UserError):
+            layout = Layout(dataclasses.replace(config, mesh=configs.Mesh(tensor=tensor)), arch, machines)
+            if not memory or max(layout.peaks().values()) <= USABLE * memory:
+                options.append(((1 - _padding(layout, prompts, answers)) * 0.9 ** np.log2(tensor), layout.shape))
+    return dict(zip(("data", "fsdp", "tensor"), max(options)[1], strict=True)) if options else None
+
+
+def _padding(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> float:
+    """The share of all rows' tokens that the packer leaves empty, over a step's mini-batches."""
+
+    def group(q: int) -> Group:
+        ones = [np.ones(n, np.int32) for n in answers[q]]
+        return Group(q, np.ones(prompts[q], np.int32), [Answer(x, x, x, x > 0, True) for x in ones], *ones[:1] * 2)
+
+    size, used, total = layout.config.train.minibatch_prompts, 0, 0
+    for first in range(0, len(prompts), size):
+        groups = [group(q) for q in range(first, first + size)]
+        for micro in layout.packer.pack(groups, np.ones((size, answers.shape[1]), bool)):
+            used, total = used + int(micro.tokens.sum()), total + micro.tokens.size
+    return 1 - used / total
+
+
+def _least_seconds(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> dict[str, float] | None:
+    """At the vendor's peak speeds, with every group mixed, and with no time for padding or communication."""
+    chip, arch, sizes, devices = layout.machines.chip, layout.arch, layout.sizes, layout.machines.devices
+    if not (chip.flops and chip.bandwidth):
+        return None
+    forward = costs.forward_flops(arch, prompts, answers) / (devices * chip.flops)
+    # A replica reads its weights once for each decode step, and each answer's cache at every step of that answer.
+    replicas, weight_bytes = devices // sizes.tensor, costs.weights_read(arch) * layout.dtype.itemsize / sizes.tensor
+    steps = max(answers.max(), answers.sum() / (replicas * sizes.slots))
+    cache_bytes = costs.cached_tokens_read(prompts, answers) * token_bytes(arch, layout.dtype, sizes.tensor)
+    mean_replica = answers.sum() / (replicas * sizes.slots) * weight_bytes + cache_bytes / replicas
+    rollout = max(forward, max(steps * weight_bytes, mean_replica) / chip.bandwidth)
+    gradient = 2 if arch.lora_rank else 3
+    passes = gradient + layout.recompute_old + layout.objective.needs_reference + layout.has_critic * gradient
+    return {"rollout": float(rollout), "update": passes * forward}

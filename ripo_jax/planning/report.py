@@ -1,0 +1,67 @@
+"""A plan as text."""
+
+from typing import Any
+
+from ripo_jax.hardware import GIB
+from ripo_jax.planning.estimate import USABLE
+
+
+def text(plan: dict[str, Any]) -> str:
+    model, machines, sampler, assumed = plan["model"], plan["machines"], plan["sampler"], plan["assumed_tokens"]
+    lines = [
+        f"{model['path']}: {model['parameters'] / 1e9:.3g}B parameters, computed in {model['dtype']}",
+        f"{machines['devices']} × {machines['name']}, {machines['per_host']} to a host; mesh {_mesh(plan['mesh'])}",
+        f"Attention: {plan['attention']['train']} for training, {plan['attention']['rollout']} for decoding",
+        "",
+        *_memory(plan),
+        "",
+        f"Sampler: {sampler['replicas']} replicas of {sampler['tensor']} device(s) decode {sampler['slots']} answers "
+        f"at once, or {sampler['full_length_answers']} of full length",
+        "Row lengths, with their recomputation: " + ", ".join(f"{n} {how}" for n, how in plan["row_lengths"].items()),
+        f"Checkpoint: {plan['checkpoint_bytes'] / GIB:.3g} GiB",
+        "",
+        f"With prompts of {assumed['prompt']} tokens, and answers with a median of {assumed['median']} and a mean of "
+        f"{assumed['mean']:.0f}:",
+        f"  {plan['padding_share']:.0%} of the update's rows is padding",
+    ]
+    if seconds := plan["least_seconds"]:
+        phases = " and ".join(f"{value:.3g} s for the {phase}" for phase, value in seconds.items())
+        lines.append(f"  a step takes at least {sum(seconds.values()):.3g} s: {phases}")
+    suggested = _mesh(plan["suggested_mesh"]) if plan["suggested_mesh"] else None
+    lines.append(f"  suggested mesh: {suggested or 'none fits with room to spare. Use more chips, or model.lora_rank'}")
+    return "\n".join([*lines, "", _verdict(plan)])
+
+
+def _mesh(shape: dict[str, int]) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in shape.items())
+
+
+def _memory(plan: dict[str, Any]) -> list[str]:
+    phases = [plan["memory"]["resident"] | plan["memory"][phase] for phase in ("rollout", "update")]
+    names = sorted(phases[0] | phases[1], key=lambda name: name == "activations")
+    lines = [_row("GiB on a device", "rollout", "update")]
+    lines += [_row(f"  {name}", *(phase.get(name) for phase in phases)) for name in names]
+    lines.append(_row("  total", *plan["peaks"].values()))
+    if plan["compiled"]:
+        lines += ["", _row("From the compiler", "temporary", "total")]
+        for name, program in plan["compiled"].items():
+            failure = program.get("error")
+            lines.append(
+                f"  {name}: {failure}" if failure else _row(f"  {name}", program["temporaries"], program["peak"])
+            )
+    return lines
+
+
+def _row(label: str, *cells: str | float | None) -> str:
+    texts = [cell if isinstance(cell, str) else "" if cell is None else f"{cell / GIB:.2f}" for cell in cells]
+    return (f"{label:<26}" + "".join(f"{text:>11}" for text in texts)).rstrip()
+
+
+def _verdict(plan: dict[str, Any]) -> str:
+    compiled, memory = plan["compiled"], plan["machines"]["memory"]
+    peaks = [program.get("peak", float("inf")) for program in compiled.values()] if compiled else plan["peaks"].values()
+    if not memory:
+        return f"It needs about {max(peaks) / GIB:.3g} GiB for each device."
+    room = f"{USABLE:.0%} of a device's {memory / GIB:.4g} GiB; the rest is for gaps between buffers"
+    basis = "the compiler's figures" if compiled else "this estimate"
+    return f"By {basis} it {'fits' if max(peaks) <= USABLE * memory else 'does NOT fit'} in {room}."

@@ -1,0 +1,50 @@
+"""Starts a run from another run's checkpoint, under changed settings."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from ripo_jax import config as configs
+from ripo_jax import storage
+from ripo_jax.errors import UserError
+from ripo_jax.training import checkpoints, run_folder
+from ripo_jax.training.state import Progress
+
+_log = logging.getLogger(__name__)
+_FIXED_KEYS = ("model.path", "model.lora_rank", "model.lora_alpha")
+
+
+def parse(text: str) -> tuple[str, int]:
+    """The folder and the step of RUN:STEP."""
+    run, _, step = text.rpartition(":")
+    if not (run and step.isdecimal()):
+        raise UserError(f"--from is {text}, but must be a run's folder and a step, as in --from=runs/first:100.")
+    return str(storage.path(run)), int(step)
+
+
+class Parent:
+    """A branch takes the weights, the optimizer, the step's number and the metrics so far."""
+
+    def __init__(self, run: str, step: int, config: configs.Config) -> None:
+        path = storage.path(run)
+        self.record = run_folder.read_record(path)
+        self.checkpoint = checkpoints.find(path, step)
+        self.metrics = [row for row in run_folder.read_rows(path / "metrics.jsonl") if row["step"] <= step]
+        self._changes = configs.differences(configs.check(self.record["config"]), config)
+        if fixed := [self._changes[key] for key in _FIXED_KEYS if key in self._changes]:
+            raise UserError(f"A branch keeps its model, but {'; '.join(fixed)}. To start anew from it, export it.")
+        if config.steps <= step:
+            raise UserError(f"steps is {config.steps}, but a branch goes on counting from step {step}. Raise it.")
+        _log.info("Branching from step %d of %s: %s.", step, run, "; ".join(self._changes.values()) or "no changes")
+
+    def progress(self, facts: dict[str, Any]) -> Progress:
+        """Other problems are taken from their beginning."""
+        progress = dataclasses.replace(self.checkpoint.progress, bad_updates=0)
+        return progress if self._same(facts, "data_fingerprint") else dataclasses.replace(progress, position=0)
+
+    def passes_objective_state(self, facts: dict[str, Any]) -> bool:
+        same_inputs = self._same(facts, "data_fingerprint") and self._same(facts, "objective_source")
+        return same_inputs and "objective.name" not in self._changes and self.checkpoint.has("objective")
+
+    def _same(self, facts: dict[str, Any], fact: str) -> bool:
+        return self.record[fact] == facts[fact]

@@ -1,0 +1,95 @@
+"""Opens a run on every host: checks it, locks its folder and finds where it stands."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from ripo_jax import hosts
+from ripo_jax.config import Config
+from ripo_jax.errors import UserError
+from ripo_jax.models import weights
+from ripo_jax.tasks.grading import Grader, Reward
+from ripo_jax.training import branching, checkpoints
+from ripo_jax.training.run_folder import RunFolder
+from ripo_jax.training.setup import Setup
+from ripo_jax.training.state import Progress, RunState
+from ripo_jax.training.update import Updater
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    setup: Setup
+    grader: Grader
+    folder: RunFolder
+    checkpoints: checkpoints.Checkpoints
+    facts: dict[str, Any]
+    parent: branching.Parent | None  # while a branch has no checkpoint of its own
+
+    def load(self) -> tuple[Updater, RunState, Progress]:
+        folder, parent, step = self.folder, self.parent, self.checkpoints.latest
+        saved = parent.checkpoint if parent else checkpoints.find(folder.path, step) if step else None
+        progress = parent.progress(self.facts) if parent else saved.progress if saved else Progress()
+        folder.begin(progress.step, self.facts, parent.metrics if parent else ())
+        _log.info("%s in %s.", f"Resuming after step {step}" if step else "Starting", folder.path)
+        if not saved or self.setup.arch.lora_rank or self.setup.layout.objective.needs_reference:
+            hosts.gather(lambda: weights.verify(self.setup.files, self.setup.arch))  # one host's download may fail
+        updater, state = self.setup.load(saved, not parent or parent.passes_objective_state(self.facts))
+        self.save(state, progress)  # so that a branch no longer needs its parent
+        return updater, state, progress
+
+    def save(self, state: RunState, progress: Progress) -> None:
+        self.folder.confirm()
+        self.checkpoints.save(state, progress)
+
+
+@contextlib.contextmanager
+def opened(
+    config: Config, workdir: str | os.PathLike[str], devices: Sequence[jax.Device], branch: str | None
+) -> Iterator[Run]:
+    _agree(hosts.gather(lambda: config.flat() | {"--from": branch}))
+    folder, task, stack = RunFolder(workdir, config), config.task, contextlib.ExitStack()
+    origin = _origin(folder, branch)
+    made: list[Any] = []
+
+    def prepare() -> dict[str, Any]:
+        reward = Reward(task.reward, task.require_think, task.timeout_s, task.memory_gb)
+        grader = stack.enter_context(Grader(reward, task.workers))
+        fresh = origin and not checkpoints.steps(folder.path / "checkpoints")
+        parent = branching.Parent(*origin, config) if origin and fresh else None
+        setup = Setup(config, devices, (parent.record if parent else folder.record).get("model_revision"))
+        grader.wait_until_ready()
+        made.extend((setup, grader, parent))
+        return setup.facts() | {"reward_source": grader.source, "branched_from": origin}
+
+    with stack:
+        reports = hosts.gather(prepare)
+        _agree([report | {"model_location": None} for report in reports])
+        (setup, grader, parent), facts = made, reports[0]
+        with folder:
+            folder.check(facts)
+            with checkpoints.Checkpoints(folder.path / "checkpoints", config.checkpoint, folder.milestones) as saves:
+                yield Run(setup, grader, folder, saves, facts, None if saves.latest else parent)
+
+
+def _origin(folder: RunFolder, branch: str | None) -> tuple[str, int] | None:
+    """The run and step that this one branches from. Once that is recorded, --from may be given again or left out."""
+    run, step = folder.record.get("branched_from") or (None, 0)
+    origin = branching.parse(branch) if branch else (run, step) if run else None
+    if folder.record and origin and origin != (run, step):
+        raise UserError(f"{folder.path} holds a run that did not branch from {branch}. Choose a new --workdir.")
+    return origin
+
+
+def _agree(views: list[dict[str, Any]]) -> None:
+    for host, view in enumerate(views):
+        if differing := [key for key in views[0] | view if view.get(key) != views[0].get(key)]:
+            raise UserError(
+                f"Hosts 0 and {host} differ in {', '.join(differing)}. All need the same command, code and files."
+            )

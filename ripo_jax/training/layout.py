@@ -1,0 +1,173 @@
+"""How a run is laid out on its machines: type, kernels and sizes. It needs the model's config, and no device."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from ripo_jax import objectives, sharding
+from ripo_jax.config import Config
+from ripo_jax.episodes import Answer, Group
+from ripo_jax.errors import UserError
+from ripo_jax.hardware import GIB, Machines
+from ripo_jax.models import backends
+from ripo_jax.models.architecture import Architecture
+from ripo_jax.objectives.clipped import Clipped
+from ripo_jax.rollout import sizes
+from ripo_jax.rollout.sampler import Sampler
+from ripo_jax.rollout.sampling import Sampling
+from ripo_jax.training.critic import Critic
+from ripo_jax.training.gradient import Gradient, to_batch
+from ripo_jax.training.memory import Memory
+from ripo_jax.training.optimizer import Optimizer
+from ripo_jax.training.packing import Packer
+from ripo_jax.training.passes import Compute, Passes, read_scores
+from ripo_jax.training.update import Updater
+
+_log = logging.getLogger(__name__)
+_FILL = 0.8  # of a device's memory that an update may plan to use; the rest covers the estimate's error
+
+
+def architecture(config: Config, model_config: Mapping[str, Any]) -> Architecture:
+    lora = {"lora_rank": config.model.lora_rank, "lora_alpha": config.model.lora_alpha}
+    return dataclasses.replace(Architecture.from_config(model_config), **lora)  # type: ignore[arg-type]
+
+
+class Layout:
+    def __init__(self, config: Config, arch: Architecture, machines: Machines) -> None:
+        self.config, self.arch, self.machines = config, arch, machines
+        rollout, chip = config.rollout, machines.chip
+        self.shape = sharding.mesh_shape(machines.devices, config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
+        self.dtype = jnp.dtype(config.model.dtype.replace("auto", "float32" if chip.platform == "cpu" else "bfloat16"))
+        self.objective = objectives.make(**config.objective)
+        self.has_critic = isinstance(self.objective, Clipped) and self.objective.advantage == "gae"
+        may_differ = self.dtype != jnp.float32 or bool(self.objective.tis_cap)
+        self.recompute_old = may_differ if config.train.recompute_old == "auto" else config.train.recompute_old
+        self._check_sizes()
+
+        mesh = sharding.abstract_mesh(self.shape)
+        self.memory = Memory(arch, mesh, self.dtype, self.has_critic, self.objective.needs_reference)
+        self._resident = sum(self.memory.resident().values())
+        self.decoding = backends.choose("rollout", rollout.attention, chip, arch.head_dim, self.dtype)
+        self.sizes = sizes.choose(
+            arch,
+            machines,
+            self.dtype,
+            answers=rollout.prompts * rollout.group_size,
+            max_tokens=rollout.max_prompt_tokens + rollout.max_new_tokens,
+            resident=self._resident,
+            slots=rollout.slots,
+            tensor=rollout.tensor,
+            cache_tokens=rollout.cache_tokens,
+        )
+        self.compute, self.packer = self._update_sizes()
+
+    def _check_sizes(self) -> None:
+        rollout = self.config.rollout
+        if (longest := rollout.max_prompt_tokens + rollout.max_new_tokens) > self.arch.max_positions:
+            raise UserError(
+                f"rollout.max_prompt_tokens + rollout.max_new_tokens is {longest}, "
+                f"but the model's context is {self.arch.max_positions} tokens."
+            )
+        answers, rows = self.config.train.minibatch_prompts * rollout.group_size, self.shape[0] * self.shape[1]
+        if answers < rows:
+            raise UserError(
+                f"train.minibatch_prompts × rollout.group_size is {answers} answers, too few for the {rows} devices of "
+                "mesh.data × mesh.fsdp. Raise it, or give some devices to mesh.tensor."
+            )
+
+    def _update_sizes(self) -> tuple[Compute, Packer]:
+        """On an accelerator: the longest rows, and then the most of them without full recomputation, that fit."""
+        train, rollout, chip = self.config.train, self.config.rollout, self.machines.chip
+        attention = backends.choose("train", train.attention, chip, self.arch.head_dim, self.dtype)
+        compute, tokens = Compute(self.dtype, attention), train.microbatch_tokens or 512
+
+        def fitting(compute: Compute, lengths: Sequence[int]) -> list[int]:
+            return [n for n in lengths if self._update_bytes(compute, n) <= _FILL * (chip.memory or 0)]
+
+        if chip.memory:
+            head_tokens = 2048 if chip.memory > 40 * GIB else 512
+            compute = Compute(self.dtype, attention, "light", self.arch.max_positions * 16, head_tokens)
+            if train.remat != "auto":
+                compute = dataclasses.replace(compute, short_remat=train.remat)
+            # Where a row costs its length squared, short answers are better off in short rows.
+            options = [2048, 4096, 8192, 16384] if attention.skips_blocks else [2048, 4096]
+            full = dataclasses.replace(compute, short_remat="full")
+            tokens = train.microbatch_tokens or max(fitting(compute, options) or fitting(full, options) or [1024])
+        packer = Packer(
+            self.shape[0] * self.shape[1], tokens, rollout.max_prompt_tokens, rollout.max_new_tokens, attention
+        )
+        if train.remat != "auto":
+            return dataclasses.replace(compute, short_remat=train.remat, short_tokens=packer.lengths[-1]), packer
+        if chip.memory:
+            compute = dataclasses.replace(compute, short_tokens=max(fitting(compute, packer.lengths), default=0))
+        return compute, packer
+
+    def _update_bytes(self, compute: Compute, length: int) -> int:
+        return self._resident + sum(self.memory.update(compute, length).values())
+
+    @property
+    def fullest_row(self) -> int:
+        """The row length that takes the most memory."""
+        return max(self.packer.lengths, key=functools.partial(self._update_bytes, self.compute))
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        whole = dataclasses.replace(self.memory, mesh=sharding.abstract_mesh((1, 1, 1))).resident()
+        return whole["optimizer"] * 3 // 2 + whole.get("critic", 0)
+
+    def peaks(self) -> dict[str, int]:
+        """Estimated bytes on a device, in each phase of a step."""
+        rollout = self._resident + sum(self.memory.rollout(self.sizes).values())
+        return {"rollout": rollout, "update": self._update_bytes(self.compute, self.fullest_row)}
+
+    def check_memory(self) -> None:
+        """Refuses what cannot fit, and warns of what probably will not."""
+        if not (memory := self.machines.chip.memory):
+            return
+        if (least := self._resident + self.memory.update(self.compute, 1)["gradient"]) > memory:
+            raise UserError(
+                f"Weights, Adam moments and a gradient need {least / GIB:.3g} GiB on each device, which has "
+                f"{memory / GIB:.3g} GiB. Use model.lora_rank, or more devices in mesh.fsdp or mesh.tensor."
+            )
+        for phase, peak in self.peaks().items():
+            if peak > memory:
+                _log.warning(
+                    "The %s may need %.3g GiB of a device's %.3g. See `plan`.", phase, peak / GIB, memory / GIB
+                )
+
+    def mesh(self, devices: Sequence[jax.Device]) -> Mesh:
+        return sharding.make_mesh(devices, *self.shape)
+
+    def sampler(self, mesh: Mesh, sampling: Sampling) -> Sampler:
+        return Sampler(self.arch, mesh, self.dtype, sampling, self.sizes, self.decoding)
+
+    def updater(self, mesh: Mesh, sampling: Sampling) -> Updater:
+        """It has no reference policy yet."""
+        train, objective, place = self.config.train, self.objective, (self.arch, mesh)
+        passes = Passes(*place, self.compute, functools.partial(read_scores, sampling.distribution, self.compute))
+        critic = None
+        if isinstance(objective, Clipped) and self.has_critic:
+            critic = Critic(*place, self.compute, self.packer, train, objective.value_clip)
+        optimizer = Optimizer(*place, train.weight_decay, train.grad_clip)
+        return Updater(train, Gradient(objective, passes, self.packer), optimizer, self.recompute_old, None, critic)
+
+    def blank_minibatch(self, problems: int) -> objectives.Batch:
+        """One with the shapes and fields that the objective will get, for a training set of this size."""
+        rollout, objective = self.config.rollout, self.objective
+        tokens = np.zeros(1, np.int32)
+        answers = [Answer(tokens, tokens, tokens, tokens > 0, True)] * rollout.group_size
+        group = Group(0, tokens, answers, np.zeros(rollout.group_size, np.float32), np.ones(rollout.group_size, int))
+        batch = to_batch([group] * self.config.train.minibatch_prompts, rollout.max_new_tokens, False)
+        return batch.replace(
+            ref_logp=batch.old_logp if objective.needs_reference else None,
+            values=batch.old_logp if self.has_critic else None,
+            key=jax.random.key(0),
+            state=objective.initial_state(problems),
+        )

@@ -1,0 +1,94 @@
+"""Keeps a second run out of a folder. Neither kind of lock needs clearing after a kill."""
+
+import contextlib
+import logging
+import threading
+import time
+import uuid
+
+import filelock
+import tensorstore
+from etils import epath
+
+from ripo_jax import storage
+from ripo_jax.errors import UserError
+
+_log = logging.getLogger(__name__)
+LEASE_SECONDS = 40.0
+
+
+def _taken(folder: epath.Path) -> UserError:
+    return UserError(f"Another run is using {folder}. Stop it, or choose another --workdir.")
+
+
+class FileLock:
+    """The operating system frees it when the process ends."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(folder / ".lock", blocking=False)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout as error:
+            raise _taken(folder) from error
+
+    def confirm(self) -> None:
+        """It cannot be lost."""
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+class Lease:
+    """An object in the bucket that its holder keeps rewriting. One left unchanged for `LEASE_SECONDS` is taken over.
+
+    Each write is conditional on the version that was read, so of two takers one fails. No clocks are compared.
+    """
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._name = folder, uuid.uuid4().bytes
+        self._store = tensorstore.KvStore.open(f"{folder}/.lease").result()
+        self._mutex, self._released = threading.Lock(), threading.Event()
+        found = self._store.read("").result()
+        if found.value:
+            _log.info("%s was not released. Waiting %g s to see whether its run is alive.", folder, LEASE_SECONDS)
+            for _ in range(40):
+                time.sleep(LEASE_SECONDS / 40)
+                if self._store.read("").result().stamp.generation != found.stamp.generation:
+                    raise _taken(folder)
+        self._write(self._name, found)
+        threading.Thread(target=self._keep, daemon=True).start()
+
+    def confirm(self) -> None:
+        """Call it before each write: a run that was frozen or cut off may have been replaced meanwhile."""
+        with self._mutex:
+            if time.time() - self._written_at > LEASE_SECONDS / 4 and not self._released.is_set():
+                self._rewrite(self._name)
+
+    def release(self) -> None:
+        with self._mutex, contextlib.suppress(UserError):
+            self._released.set()
+            self._rewrite(b"")
+
+    def _keep(self) -> None:
+        while not self._released.wait(LEASE_SECONDS / 16):
+            with contextlib.suppress(ValueError):  # the run's own next `confirm` reports what persists
+                self.confirm()
+
+    def _rewrite(self, value: bytes) -> None:
+        found = self._store.read("").result()
+        if found.value != self._name:
+            raise _taken(self._folder)
+        self._write(value, found)
+
+    def _write(self, value: bytes, found: tensorstore.KvStore.ReadResult) -> None:
+        started = time.time()
+        written = self._store.write("", value, if_equal=found.stamp.generation).result()
+        if not written.generation and self._store.read("").result().value != value:  # a retry may meet its own write
+            raise _taken(self._folder)
+        self._written_at = started
+
+
+def acquire(folder: epath.Path) -> FileLock | Lease:
+    with storage.explained(folder):
+        return Lease(folder) if storage.in_bucket(folder) else FileLock(folder)

@@ -1,0 +1,98 @@
+import json
+import shutil
+
+import jax
+import ml_dtypes
+import needs
+import numpy as np
+import pytest
+import safetensors.numpy
+import tiny
+import twins
+
+from ripo_jax import cli, config_files, export, storage
+from ripo_jax.hub import ModelFiles
+from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.training import checkpoints, loop
+from ripo_jax.training.setup import Setup
+
+ONE = jax.devices()[:1]
+ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA = {
+    "model_type": "llama",
+    "tie_word_embeddings": False,
+    "rope_scaling": ROPE | {"original_max_position_embeddings": 16},
+}
+
+
+def assert_transformers_gives_the_trained_logits(config, run, out, tolerance):
+    torch, transformers = needs.oracle()
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert theirs.dtype == torch.float32 and not report["missing_keys"] and not report["unexpected_keys"]
+    setup = Setup(config, ONE)
+    (prompt,) = setup.prompts.take(0, 1)
+    trained = twins.logits(setup.load(checkpoints.find(storage.path(run)))[1].policy.model, prompt.tokens[None])
+    with torch.no_grad():
+        np.testing.assert_allclose(theirs(torch.tensor(prompt.tokens[None])).logits, trained, atol=tolerance, rtol=0)
+    assert np.abs(trained - twins.logits(tiny.load(config.model.path), prompt.tokens[None])).max() > 100 * tolerance
+    assert (theirs.lm_head.weight is theirs.model.embed_tokens.weight) == setup.arch.tied
+    assert theirs.generation_config.eos_token_id == list(setup.tokenizer.stop_ids)
+    return setup, prompt
+
+
+@pytest.mark.parametrize(("rank", "family"), [(0, {}), (4, LLAMA)])
+def test_transformers_reads_the_export(rank, family, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "SHARD_BYTES", 20_000)
+    config = tiny.run_config(tiny.write_model(tmp_path / "model", **family), tmp_path, model__lora_rank=rank)
+    loop.train(config, tmp_path / "run", ONE)
+    export.export(tmp_path / "run", out := tmp_path / "out", dtype="float32")
+    setup, _ = assert_transformers_gives_the_trained_logits(config, tmp_path / "run", out, 1e-4)
+    shards = list(out.glob("*.safetensors"))
+    assert len(shards) > 3 and all(shard.stat().st_size < 22_000 for shard in shards)
+    assert Tokenizer(ModelFiles(str(out))).template.source == setup.tokenizer.template.source
+
+
+@pytest.mark.parametrize("rank", [0, 8])
+def test_the_quickstart_s_model_exports(rank, tmp_path):
+    """One short step, in which an entropy bonus moves the weights whatever the rewards are."""
+    _, transformers = needs.oracle()
+    keys = {"model.path": needs.smollm(), "model.lora_rank": rank, "steps": 1, "objective.entropy_coef": 1}
+    keys |= {"rollout.prompts": 1, "rollout.group_size": 2, "rollout.max_new_tokens": 2, "train.minibatch_prompts": 1}
+    keys |= {"train.microbatch_tokens": 32, "train.learning_rate": 1e-4, "task.train": tmp_path / "sum.jsonl"}
+    (tmp_path / "sum.jsonl").write_text('{"prompt": "Compute 17 + 25.", "answer": 42}')
+    config = config_files.load("quickstart", {key: str(value) for key, value in keys.items()})
+    loop.train(config, tmp_path / "run", ONE)
+    export.export(tmp_path / "run", tmp_path / "out", dtype="float32")
+    assert_transformers_gives_the_trained_logits(config, tmp_path / "run", tmp_path / "out", 1e-3)
+    chats = [
+        transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template([{"role": "user", "content": "Hi"}])
+        for folder in (tmp_path / "out", needs.smollm())
+    ]
+    assert chats[0] == chats[1]
+    shutil.rmtree(tmp_path)
+
+
+def test_the_command_picks_a_step_keeps_other_files_safe_and_finds_a_moved_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = tiny.write_model(tmp_path / "model")
+    (model / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')  # so the run uses the plain format
+    loop.train(tiny.run_config("model", tmp_path, checkpoint__every=1), "run", ONE)
+    monkeypatch.chdir(tmp_path / "run")
+    for flags, message in (
+        (["--workdir=.", "--out=../model"], "is not empty"),
+        (["--workdir=.", "--out=../out", "--step=7"], "no complete checkpoint of step 7. It has: 1, 2"),
+        (["--workdir=../model", "--out=../out"], "not the record of a run"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            cli.main(["export", *flags])
+    cli.main(["export", "--workdir=.", "--out=../out", "--step=1"])
+    model.rename(tmp_path / "moved")
+    (tmp_path / "out/export.unfinished").touch()  # as a kill leaves it
+    cli.main(["export", "--workdir=.", "--out=../out", "--step=1", "--model=../moved"])
+
+    tensors = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")
+    expected = tiny.stored(tmp_path / "run", 1)["down"][1].astype(ml_dtypes.bfloat16)
+    np.testing.assert_array_equal(tensors["model.layers.1.mlp.down_proj.weight"], expected, strict=True)
+    assert json.loads((tmp_path / "out/config.json").read_text())["torch_dtype"] == "bfloat16"
+    assert "Assistant:" in (tmp_path / "out/chat_template.jinja").read_text()
+    assert not (tmp_path / "out/export.unfinished").exists()

@@ -1,0 +1,151 @@
+"""Two real processes of two devices each, on loopback."""
+
+import json
+import signal
+
+import chex
+import jax
+import processes
+import pytest
+import safetensors.numpy
+import tiny
+
+from ripo_jax import export, hosts
+from ripo_jax.training import loop
+
+TWO = {"hosts": 2, "devices": 2}
+
+
+def test_two_hosts_outlive_a_preemption_and_a_kill_and_agree_with_one(model_dir, tmp_path):
+    """With dynamic sampling the hosts keep different groups, and with three prompts their shares are unequal."""
+    sizes = {"rollout__prompts": 3, "train__minibatch_prompts": 3, "rollout__group_size": 6, "rollout__slots": 12}
+    layout = {"mesh__fsdp": 2, "mesh__tensor": 2, "rollout__tensor": 2}
+    config = processes.holding_config(
+        model_dir, tmp_path, "dapo", steps=5, train__learning_rate=1e-4, **sizes, **layout
+    )
+    flag, run = processes.config_flag(config, tmp_path), tmp_path / "two"
+
+    with processes.held(tmp_path, run, 2, flag, **TWO) as (first, second):
+        second.send_signal(signal.SIGTERM)
+        assert "Saved step 2" in first.ends_with(143) and "Saved" not in second.ends_with(143)
+    assert [row["step"] for row in tiny.rows(run / "metrics.jsonl")] == [1, 2] and not (
+        run / "rollouts/3.jsonl"
+    ).exists()
+
+    with processes.held(tmp_path, run, 4, flag, **TWO) as running:
+        for process in running:
+            process.kill()
+    with processes.launched(tmp_path, flag, f"--workdir={run}", **TWO) as (first, second):
+        assert "Resuming after step 2" in first.ends_with(0) and "Mean reward" not in second.ends_with(0)
+
+    one = loop.train(config, tmp_path / "one")
+    two = tiny.rows(run / "metrics.jsonl")
+    assert max(row["sampling_rounds"] for row in one) > 1
+    for step, (ours, theirs) in enumerate(zip(two, one, strict=True), 1):
+        assert tiny.rollouts(run, step) == tiny.rollouts(tmp_path / "one", step)
+        for key in ("step", "reward", "entropy", "response_tokens", "loss", "grad_norm"):
+            assert ours[key] == pytest.approx(theirs[key], abs=1e-5), key
+        assert ours["logp_gap"] < 1e-4
+    moments = [tiny.stored(folder, 5, "optimizer")["mu"] for folder in (run, tmp_path / "one")]
+    chex.assert_trees_all_close(*moments, atol=1e-6, rtol=0)
+
+    with processes.launched(tmp_path, "export", f"--workdir={run}", "--out=out", "--dtype=float32", **TWO) as running:
+        assert ["Exported step 5" in process.ends_with(0) for process in running] == [True, False]
+    export.export(tmp_path / "one", tmp_path / "out_one", dtype="float32")
+    ours, theirs, start = (
+        safetensors.numpy.load_file(f / "model.safetensors")
+        for f in (tmp_path / "out", tmp_path / "out_one", model_dir)
+    )
+    # Adam magnifies rounding where the true gradient is 0, as it is for most of a key's bias.
+    ours, theirs = ({name: x for name, x in tensors.items() if "k_proj.bias" not in name} for tensors in (ours, theirs))
+    chex.assert_trees_all_close(ours, theirs, atol=1e-5, rtol=0)
+    assert abs(ours["model.norm.weight"] - start["model.norm.weight"]).max() > 1e-4
+
+
+MISTAKES = """
+import json, jax
+from ripo_jax import config_files, hosts
+from ripo_jax.errors import UserError
+from ripo_jax.training import loop
+
+hosts.join()
+me, shared = jax.process_index(), {shared!r}
+for workdir, keys in [
+    (shared, {{"seed": str(me)}}),
+    (shared, {{"task.train": "only_on_0.jsonl"}}),
+    (shared, {{"task.train": "differs.jsonl"}}),
+    ("not_shared", {{}}),
+    (shared, {{}}),
+]:
+    try:
+        print("Outcome", json.dumps(len(loop.train(config_files.load({config!r}, keys), workdir))))
+    except UserError as error:
+        print("Outcome", json.dumps(str(error)))
+"""
+
+
+def test_under_slurm_one_host_s_mistake_stops_both_and_an_idle_host_holds_no_one_up(settings, tmp_path):
+    config = processes.config_flag(
+        settings(
+            "ppo",
+            rollout__prompts=1,
+            train__minibatch_prompts=1,
+            rollout__group_size=1,
+            mesh__tensor=2,
+            rollout__slots=None,
+        ),
+        tmp_path,
+    )
+    code = MISTAKES.format(shared=str(tmp_path / "run"), config=config.removeprefix("--config="))
+    port = str(processes.free_port())
+    slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
+    slurm |= {"JAX_COORDINATOR_PORT": port, "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    for host in "01":
+        (tmp_path / host).mkdir()
+        (tmp_path / host / "differs.jsonl").write_text(json.dumps({"prompt": host}))
+    (tmp_path / "0/only_on_0.jsonl").write_text('{"prompt": "1"}')
+
+    def start(host):
+        return processes.Process(tmp_path, [], 1, code, slurm | {"SLURM_PROCID": host}, tmp_path / host)
+
+    with start("0") as first, start("1") as second:
+        outcomes = [
+            [line for line in p.ends_with(0).splitlines() if line.startswith("Outcome")] for p in (first, second)
+        ]
+    expected = [
+        "differ in seed",
+        "On host 1: The source",
+        "differ in data_fingerprint",
+        "Not every host sees",
+        "Outcome 2",
+    ]
+    for own in outcomes:
+        assert all(part in line for part, line in zip(expected, own, strict=True)), own
+
+
+@pytest.mark.parametrize(
+    ("env", "libtpu", "expected"),
+    [
+        ({}, False, []),
+        ({"SLURM_NTASKS": "4"}, False, []),  # in a batch script, outside srun
+        ({"JAX_PLATFORMS": "cpu"}, True, []),
+        ({"JAX_PLATFORMS": ""}, True, [{}]),
+        (
+            {
+                "SLURM_STEP_NODELIST": "n[1-2]",
+                "SLURM_NTASKS": "2",
+                "SLURM_STEP_NUM_NODES": "2",
+                "SLURM_GPUS_ON_NODE": "3",
+            },
+            False,
+            [{"local_device_ids": [0, 1, 2], "cluster_detection_method": "slurm"}],
+        ),
+    ],
+)
+def test_hosts_are_looked_for_only_where_there_may_be_some(env, libtpu, expected, monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **how: calls.append(how))
+    monkeypatch.setattr(hosts.importlib.util, "find_spec", lambda name: libtpu)
+    monkeypatch.setattr(hosts.os, "environ", env)
+    hosts.join()
+    assert calls == expected

@@ -1,0 +1,121 @@
+"""Signals, kills, other devices, timers and branches."""
+
+import json
+import shutil
+import signal
+
+import chex
+import jax
+import numpy as np
+import processes
+import psutil
+import pytest
+import tiny
+
+from ripo_jax import storage
+from ripo_jax.errors import Stopped, UserError
+from ripo_jax.training import loop
+from ripo_jax.training.checkpoints import find
+from ripo_jax.training.optimizer import Optimizer
+from ripo_jax.training.setup import Setup
+
+ONE = jax.devices()[:1]
+
+
+def saved(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def test_signals_and_a_kill_during_a_save_lead_to_the_unbroken_result(model_dir, tmp_path):
+    config = processes.holding_config(model_dir, tmp_path, steps=6, checkpoint__every=4, train__warmup_steps=5)
+    flag, run = processes.config_flag(config, tmp_path), tmp_path / "broken"
+    for step, number in ((1, signal.SIGTERM), (2, signal.SIGINT)):
+        with processes.held(tmp_path, run, step, flag) as (process,):
+            with pytest.raises(UserError, match="Another run is using"):
+                loop.train(config, run, ONE)
+            workers = psutil.Process(process.pid).children()
+            for target in (*workers, process) if number == signal.SIGTERM else (process,):  # as Slurm sends it
+                target.send_signal(number)
+            assert "Traceback" not in process.ends_with(128 + number)
+        assert saved(run)[-1] == str(step) and len(tiny.rows(run / "metrics.jsonl")) == step
+        assert workers and not any(worker.is_running() for worker in workers)
+
+    with processes.launched(tmp_path, flag, f"--workdir={run}", code=processes.DIE_IN_SAVE.format(step=4)) as (
+        process,
+    ):
+        process.ends_with(-signal.SIGKILL)
+    assert saved(run) == ["1", "2", "4.orbax-checkpoint-tmp", "4.unfinished"]
+
+    assert tiny.timeless(loop.train(config, run, ONE)) == tiny.timeless(loop.train(config, tmp_path / "whole", ONE))
+    assert saved(run) == ["4", "6"]
+    for item in ("weights", "optimizer"):
+        chex.assert_trees_all_equal(tiny.stored(run, 6, item), tiny.stored(tmp_path / "whole", 6, item))
+
+
+def test_a_signal_during_the_update_lets_it_finish(settings, tmp_path, monkeypatch):
+    apply = Optimizer.apply
+    monkeypatch.setattr(Optimizer, "apply", lambda *args: (signal.raise_signal(signal.SIGTERM), apply(*args))[1])
+    with pytest.raises(Stopped):
+        loop.train(settings(steps=9), tmp_path / "run", ONE)
+    assert saved(tmp_path / "run") == ["1"] and tiny.stored(tmp_path / "run", 1, "optimizer")["count"] == 2
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_checkpoint_of_four_devices_opens_on_two_and_one(settings, tmp_path):
+    four = {"mesh__fsdp": 2, "mesh__tensor": 2, "rollout__tensor": 2}
+    loop.train(settings(checkpoint__every=1, **four), tmp_path / "4")
+    for count in (2, 1):
+        run, devices = shutil.copytree(tmp_path / "4", tmp_path / str(count)), jax.devices()[:count]
+        shutil.rmtree(run / "checkpoints/2")
+        _, state = Setup(settings(), devices).load(find(storage.path(run)))
+        assert state.policy.mu["gate"].addressable_shards[0].data.shape == (2, 64, 32 // count)
+        chex.assert_trees_all_equal(jax.device_get(state.policy.model.trained()), tiny.stored(run, 1))
+        chex.assert_trees_all_equal(jax.device_get(state.policy.nu), tiny.stored(run, 1, "optimizer")["nu"])
+    loop.train(settings(rollout__slots=5, train__microbatch_tokens=16), run, ONE)
+    assert tiny.rollouts(run, 2) == tiny.rollouts(tmp_path / "4", 2)
+
+
+def test_the_timer_saves(settings, tmp_path):
+    for minutes, expected in ((1e-9, ["1", "2", "3"]), (60, ["3"])):
+        config = settings(steps=3, checkpoint__every=0, checkpoint__keep=9, checkpoint__minutes=minutes)
+        loop.train(config, tmp_path / str(minutes), ONE)
+        assert saved(tmp_path / str(minutes)) == expected
+
+
+def test_a_copy_without_its_marker_is_reported_and_left(settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loop.train(settings(checkpoint__every=1), "run", ONE)  # a relative path
+    (marker := tmp_path / "run/checkpoints/2/commit_success.txt").unlink()
+    with pytest.raises(UserError, match=f"{tmp_path}/run/checkpoints/2 has no commit_success.txt"):
+        loop.train(settings(steps=3), "run", ONE)
+    marker.touch()
+    (tmp_path / "run/checkpoints/1/commit_success.txt").unlink()
+    assert len(loop.train(settings(steps=3, checkpoint__keep=1), "run", ONE)) == 3
+    assert saved(tmp_path / "run") == ["1", "3"] and "gate" in tiny.stored(tmp_path / "run", 1)
+
+
+def test_a_branch_goes_on_from_its_parent_under_new_settings(settings, tmp_path):
+    parent, origin = tmp_path / "parent", f"{tmp_path / 'parent'}:2"
+    before = loop.train(settings(steps=3, checkpoint__every=1), parent, ONE)
+    assert tiny.timeless(loop.train(settings(steps=3), tmp_path / "same", ONE, origin)) == tiny.timeless(before)
+
+    for changes, branch, message in (
+        ({}, f"{parent}:1", "no complete checkpoint of step 1. It has: 2, 3"),
+        ({"model__lora_rank": 2}, origin, "model.lora_rank was 0, now 2"),
+        ({"steps": 2}, origin, "goes on counting from step 2"),
+    ):
+        with pytest.raises(UserError, match=message):
+            loop.train(settings(**{"steps": 3} | changes), tmp_path / "refused", ONE, branch)
+    with pytest.raises(UserError, match="did not branch from"):
+        loop.train(settings(steps=4), parent, ONE, origin)
+    assert not (tmp_path / "refused").exists()
+
+    child, frozen = tmp_path / "child", {"train__learning_rate": 0}
+    loop.train(settings("ppo", steps=3, **frozen), child, ONE, origin)
+    chex.assert_trees_all_equal(tiny.stored(child, 3), tiny.stored(parent, 2))
+    np.testing.assert_array_equal(tiny.stored(child, 2, "critic_weights")["gate"], tiny.stored(parent, 2)["gate"])
+    assert tiny.rollouts(child, 3) == tiny.rollouts(parent, 3)
+    shutil.rmtree(parent)
+    after = loop.train(settings("ppo", steps=4, **frozen), child, ONE, origin)
+    assert after[:2] == before[:2] and ["value_loss" in row for row in after] == [False, False, True, True]
+    assert json.loads((child / "config.json").read_text())["branched_from"] == [str(parent), 2]
