@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-tpu test-gpu lint
 
 install: .venv/installed
 
@@ -8,7 +8,16 @@ quickstart: install
 	.venv/bin/python main.py --config=configs/quickstart.py
 
 test: install
-	.venv/bin/python -m pytest -n 2 --dist loadfile
+	.venv/bin/python -m pytest -n 2 --dist loadfile -m "not tpu and not gpu"
+
+# Compiles for a TPU slice, on any x86 Linux machine. libtpu gets a folder of its own, so that nothing else loads it.
+test-tpu: install
+	.venv/bin/python -m pip install --quiet --no-deps --upgrade --target .venv/libtpu \
+		"$$(.venv/bin/python -c "import importlib.metadata as m; print(*{r.split(';')[0] for r in m.requires('jax') if r.startswith('libtpu')})")"
+	.venv/bin/python -m pytest -m tpu
+
+test-gpu: install
+	.venv/bin/python -m pytest -m gpu
 
 lint: install
 	.venv/bin/python -m pip install --quiet -e ".[lint]"

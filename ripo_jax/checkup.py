@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import jax
 from etils import epath
 
-from ripo_jax import hardware, hosts, storage
+from ripo_jax import hardware, hosts, locks, storage
 from ripo_jax.config import Config
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import backends, comparisons
-from ripo_jax.training import locks, loop
+from ripo_jax.training import loop
 from ripo_jax.training.layout import Layout, architecture
 
 Finding = tuple[str, bool]  # a line to print, and whether all is well

@@ -25,7 +25,10 @@ class Model:
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    train: str = ""  # a .jsonl, .json or .parquet file, hf:ID[:split], or a known name
+    train: str = ""  # a source: a file, hf:ID[:split], tfds:NAME[:split] or a known name
+    eval: str = ""  # sources, separated by commas
+    prompt_column: str = ""  # of sources that are not known by name; empty: one of the usual names
+    answer_column: str = ""
     reward: str = "math"  # or file.py:function
     answer_format: AnswerFormat = "boxed"  # for sources that do not carry their own
     instruction: str = ""  # appended to each prompt of such a source
@@ -35,6 +38,10 @@ class Task:
     workers: Count = 2  # grading processes
     timeout_s: Seconds = 10.0  # for grading one answer
     memory_gb: Positive = 4.0  # for one grading process, on Linux
+
+    @property
+    def eval_sources(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(str.strip, self.eval.split(",")))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +75,15 @@ class Train:
 
 
 @dataclasses.dataclass(frozen=True)
+class Eval:
+    every: Whole = 50  # steps; also before the first and after the last. 0: never during training
+    samples: Count = 8  # answers per problem
+    temperature: NonNegative = 1.0  # 0: greedy
+    top_p: PositiveShare = 1.0
+    max_new_tokens: Count | None = None  # none: rollout.max_new_tokens
+
+
+@dataclasses.dataclass(frozen=True)
 class Checkpoint:
     every: Whole = 50  # steps; 0: only by the timer and at the end
     minutes: NonNegative = 30.0  # also save when this long has passed; 0: no timer
@@ -78,6 +94,7 @@ class Checkpoint:
 @dataclasses.dataclass(frozen=True)
 class Log:
     rollout_share: Share = 0.05  # of each step's groups, whose answers go to rollouts/
+    wandb_project: str = ""  # also log to this Weights & Biases project; needs the wandb extra
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +115,7 @@ class Config:
     objective: dict[str, Any] = dataclasses.field(default_factory=lambda: {"name": "ripo"})  # and its parameters
     rollout: Rollout = Rollout()
     train: Train = Train()
+    eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
     log: Log = Log()
     mesh: Mesh = Mesh()
@@ -111,7 +129,7 @@ class Config:
 _OPERATIONAL = {
     *("steps", "checkpoint", "log", "mesh", "train.microbatch_tokens", "objective.max_rounds"),
     *("rollout.slots", "rollout.tensor", "rollout.cache_tokens", "task.workers", "task.timeout_s", "task.memory_gb"),
-    *("rollout.attention", "train.attention", "train.remat"),
+    *("rollout.attention", "train.attention", "train.remat", "eval", "task.eval"),
 }
 
 

@@ -11,6 +11,7 @@ import jax
 from ripo_jax.errors import UserError, unknown
 
 GIB = 2**30
+_MOST_DEVICES = 8960  # a whole v5p pod
 GPU_MEMORY_SHARE = 0.92  # what the command line lets JAX take; the rest is for CUDA, NCCL and compiled code
 
 
@@ -59,6 +60,8 @@ def named(text: str) -> Machines:
     if not re.fullmatch(re.sub(r"\d", lambda _: r"[1-9]\d{0,2}", example), shape):
         raise UserError(f"{text!r} needs its size after the colon, as in {name}:{example}.")
     chip, devices = _CHIPS[name], math.prod(map(int, shape.split("x")))
+    if devices > _MOST_DEVICES:
+        raise UserError(f"{text} has {devices} devices, but a plan is for at most {_MOST_DEVICES}.")
     one_vm = name in ("v5e", "v6e") and devices == 8
     return Machines(chip, devices, math.gcd(devices, 8 if one_vm or chip.platform == "gpu" else 4))
 

@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import huggingface_hub
@@ -34,3 +36,18 @@ def smollm():
     if not isinstance(path, str):
         _absent(f"needs {SMOLLM}, which `make quickstart` downloads")
     return Path(path).parent
+
+
+def no_network():
+    """The words that run a command in a network namespace of its own."""
+    command = ["unshare", "--net", "--map-root-user"]
+    if not shutil.which("unshare") or subprocess.run([*command, "true"], capture_output=True).returncode:
+        _absent("needs `unshare`, and user namespaces")
+    return command
+
+
+def libtpu():
+    """The folder that holds libtpu, apart from the other packages, so that no other test loads it."""
+    if not (folder := ROOT / ".venv/libtpu").joinpath("libtpu").is_dir():
+        _absent("needs libtpu, which `make test-tpu` installs")
+    return folder

@@ -1,5 +1,6 @@
 """The command line. JAX is imported only once the arguments are read, so that --help answers at once."""
 
+import importlib
 import logging
 import os
 import signal
@@ -10,6 +11,8 @@ from collections.abc import Sequence
 from ripo_jax.cli import arguments
 from ripo_jax.errors import Stopped, UserError
 
+_MODULES = {"data": "data_commands", "grade": "data_commands", "report": "report_command"}
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = arguments.parse(sys.argv[1:] if argv is None else argv)
@@ -17,11 +20,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     try:
-        import jax
-
-        from ripo_jax.cli import commands
-
-        getattr(commands, given.command)(given)
+        module = importlib.import_module(f"ripo_jax.cli.{_MODULES.get(given.command, 'commands')}")
+        getattr(module, given.command)(given)
     except UserError as error:
         sys.exit(f"Error: {error}")
     except Stopped as stop:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
         message = _out_of_memory(error) or traceback.format_exc().rstrip()
-        if "jax" in sys.modules and jax.distributed.is_initialized():
+        if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
             print(message, file=sys.stderr, flush=True)
             os._exit(1)  # an orderly exit would wait for hosts that are waiting for this one
         sys.exit(message)

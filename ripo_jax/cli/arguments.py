@@ -6,6 +6,10 @@ from collections.abc import Sequence
 
 _COMMANDS = {
     "train": "train a model, or resume a run; the default",
+    "eval": "measure avg@k and pass@k of a checkpoint, or of the config's model",
+    "report": "write one HTML file that shows and compares runs",
+    "data": "show what a source holds; loads no weights",
+    "grade": "score the responses in a file",
     "export": "write a checkpoint as a Hugging Face folder",
     "plan": "say whether a run will fit, and how fast it can be; loads no weights",
     "check": "test new machines in a few minutes: kernels, one short step, a save",
@@ -26,14 +30,29 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         for name, text in _COMMANDS.items()
     }
     keys = sorted({argument.partition("=")[0] for argument in argv if argument.startswith("--config.")})
-    for name in ("train", "plan", "check"):
-        _config_flags(parsers[name], keys)
-    for name in ("train", "export", "check"):
+    for name in ("train", "plan", "check", "eval", "data", "grade"):
+        _config_flags(parsers[name], keys, required=name in ("train", "plan", "check"))
+    for name in ("train", "eval", "export", "check"):
         _host_flags(parsers[name])
 
     add = parsers["train"].add_argument
     add("--workdir", help="the run's folder, local or gs://; by default under runs/. A run that is there is resumed")
     add("--from", dest="branch", metavar="RUN:STEP", help="start from that checkpoint, with changed settings")
+
+    add = parsers["eval"].add_argument
+    add("--workdir", help="a run's folder; its own config serves if --config is not given")
+    add("--step", type=int, help="by default the newest checkpoint; 0 is the model that the run began from")
+
+    add = parsers["report"].add_argument
+    add("runs", nargs="+", metavar="RUN", help="a run's folder, finished or in progress")
+    add("--out", default="report.html", help="by default %(default)s")
+    add("--paper", metavar="DIR", help="also write the table as CSV and LaTeX, and the plots as vector files")
+
+    add = parsers["data"].add_argument
+    add("source", metavar="SOURCE", help="a file, hf:ID[:split], tfds:NAME[:split] or a known name")
+    add("--json", action="store_true", help="print each problem's prompt and answer as a line of JSON")
+
+    parsers["grade"].add_argument("file", metavar="FILE", help="rows of response and answer")
 
     add = parsers["export"].add_argument
     add("--workdir", required=True, help="the run's folder")
@@ -57,9 +76,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return given
 
 
-def _config_flags(parser: argparse.ArgumentParser, keys: list[str]) -> None:
+def _config_flags(parser: argparse.ArgumentParser, keys: list[str], required: bool) -> None:
     parser.epilog = _OVERRIDES
-    parser.add_argument("--config", required=True, help="a config file or a bundled name, as in quickstart:disco")
+    parser.add_argument("--config", required=required, help="a file or a bundled name, as in quickstart:disco")
     for key in keys:
         parser.add_argument(key, dest=key, help=argparse.SUPPRESS)
 

@@ -8,7 +8,6 @@ import tempfile
 from typing import Any
 
 import jax
-import numpy as np
 from jax.experimental import topologies
 
 from ripo_jax.errors import UserError
@@ -28,7 +27,10 @@ _OFFLINE = {
 
 
 def figures(layout: Layout, topology: str) -> dict[str, Any]:
-    """For each program, its temporaries and the peak on a device with all that exists beside it, in bytes."""
+    """For each program, its temporaries and the peak on a device with all that exists beside it, in bytes.
+
+    `gathers` has the shapes that its all-gathers produce.
+    """
     devices = _devices(layout, topology)
     mesh, rollout = layout.mesh(devices), layout.config.rollout
     sampling = Sampling(layout.arch.vocab, (0,), rollout.temperature, rollout.top_p, rollout.top_k)
@@ -60,8 +62,8 @@ def _compile(name: str, traced: jax.stages.Traced, beside: int) -> dict[str, Any
     used: Any = compiled.memory_analysis()
     temporaries = used.peak_memory_in_bytes - used.argument_size_in_bytes
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(_GATHERED.findall(compiled.as_text() or "")))
-    gathered = max((int(np.prod([int(n) for n in shape.split(",")])) for shape in shapes), default=0)
-    return {"temporaries": temporaries, "peak": beside + used.peak_memory_in_bytes, "largest_gather": gathered}
+    gathers = [[int(n) for n in shape.split(",")] for shape in sorted(set(shapes))]
+    return {"temporaries": temporaries, "peak": beside + used.peak_memory_in_bytes, "gathers": gathers}
 
 
 def _devices(layout: Layout, topology: str) -> list[jax.Device]:

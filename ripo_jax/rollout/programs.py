@@ -74,7 +74,8 @@ def decode(
         positions = (slots.position + i)[:, None]
         attend = attention.paged(slots.tables, positions, live[:, None], backend)
         hidden, cache = model(token[:, None], positions, attend, cache, dtype=cache.keys.dtype)
-        logits = sharding.constrain(sampling.distribution.logits(hidden, model.head_matrix())[:, 0], None, None)
+        # A replica's devices trade their parts of the vocabulary for whole rows, and each draws for its own.
+        logits = sharding.constrain(sampling.distribution.logits(hidden, model.head_matrix())[:, 0], "tokens", None)
         new = jax.vmap(draw)(logits, slots.sample, positions[:, 0])
         drawn = Drawn(drawn.length + live, *(record.at[i].set(x) for record, x in zip(drawn[1:], new, strict=True)))
         live &= ~jnp.isin(new[0], jnp.array(sampling.stop_ids, jnp.int32)) & (i + 1 < slots.budget)

@@ -17,11 +17,11 @@ from ripo_jax.episodes import Answer, Group
 from ripo_jax.errors import UserError
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import Objective
+from ripo_jax.prompts import Prompt, Prompts
 from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.stopping import Stop
 from ripo_jax.tasks.grading import Grade, Grader
 from ripo_jax.tokenizer import Tokenizer
-from ripo_jax.training.prompts import Prompt, Prompts
 from ripo_jax.training.stopwatch import Stopwatch
 
 _log = logging.getLogger(__name__)

@@ -37,7 +37,7 @@ class Memory:
     def rollout(self, sizes: Sizes) -> dict[str, int]:
         """What sampling adds."""
         arch, prefill = self.arch, sizes.prefill_rows * sizes.page_size
-        logits = 3 * 4 * sizes.slots * arch.vocab
+        logits = 2 * 4 * sizes.slots * arch.vocab // sizes.tensor
         layer = prefill * self._width * (4 * arch.embed + 2 * arch.mlp // sizes.tensor)
         return {
             "sampler copy": self._width * weights.per_device(arch, sharding.abstract_mesh((1, 1, sizes.tensor))),

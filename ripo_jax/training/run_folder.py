@@ -13,9 +13,8 @@ from typing import Any, Self
 from etils import epath
 
 from ripo_jax import config as configs
-from ripo_jax import hosts, storage
+from ripo_jax import hosts, locks, storage
 from ripo_jax.errors import UserError
-from ripo_jax.training import locks
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 1

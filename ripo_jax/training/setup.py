@@ -15,16 +15,15 @@ from ripo_jax.errors import UserError, blamed_on
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import weights
 from ripo_jax.models.transformer import Transformer
+from ripo_jax.prompts import Prompts
 from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.stopping import Stop
-from ripo_jax.tasks import sources
 from ripo_jax.tasks.grading import Grader
 from ripo_jax.tokenizer import Tokenizer
 from ripo_jax.training.checkpoints import Checkpoint
 from ripo_jax.training.experience import Collector
 from ripo_jax.training.layout import Layout, architecture
 from ripo_jax.training.optimizer import State
-from ripo_jax.training.prompts import Prompts
 from ripo_jax.training.state import RunState
 from ripo_jax.training.update import Updater
 
@@ -50,9 +49,7 @@ class Setup:
         if rollout.group_size == 1 and not layout.has_critic:
             _log.warning("rollout.group_size is 1: an objective that compares a prompt's answers will learn nothing.")
 
-        _log.info("Reading %s.", task.train)
-        source = sources.load(task.train, task.answer_format, task.instruction, need_answers=task.reward == "math")
-        self.prompts = Prompts(source, tokenizer, config)
+        self.prompts = Prompts(task.train, tokenizer, config, rollout.max_prompt_tokens)
         self._try_objective()
         _log.info(
             "%s: %.4gM parameters in %s, on %d × %s. Attention: %s for training, %s for decoding.",

@@ -1,0 +1,1 @@
+"""Accuracy on held-out problems: sampling, statistics and the papers' table."""

@@ -1,0 +1,39 @@
+"""pass@k, and intervals that treat the problems as the random sample. It needs NumPy alone."""
+
+import math
+
+import numpy as np
+
+from ripo_jax.errors import UserError
+
+LARGEST_K = 128
+_RESAMPLES = 2000
+
+
+def pass_at(k: int, right: np.ndarray, samples: int) -> np.ndarray:
+    """For each problem, the chance that k of its samples hold a right one: 1 − C(n − c, k) / C(n, k).
+
+    This estimates pass@k without bias (Chen et al., arXiv 2107.03374).
+    """
+    if not 1 <= k <= samples:
+        raise UserError(f"pass@{k} needs at least {k} samples of each problem, but there are {samples}.")
+    by_count = [1 - math.comb(samples - c, k) / math.comb(samples, k) for c in range(samples + 1)]
+    return np.array(by_count)[right]
+
+
+def reported_ks(samples: int) -> list[int]:
+    """The powers of 2 that the samples allow, and their number itself."""
+    return sorted({min(2**i, samples) for i in range(LARGEST_K.bit_length())})
+
+
+def interval(*benchmarks: np.ndarray) -> tuple[float, float]:
+    """A 95% percentile bootstrap interval for the mean of the benchmarks' means. Each array has a value per problem.
+
+    Problems are resampled within each benchmark. Differences by problem give the paired interval of two runs.
+    """
+    rng, means = np.random.default_rng(0), np.zeros(_RESAMPLES)
+    for values in benchmarks:
+        distinct, counts = np.unique(values, return_counts=True)
+        means += rng.multinomial(len(values), counts / len(values), _RESAMPLES) @ distinct / len(values)
+    low, high = np.percentile(means / len(benchmarks), [2.5, 97.5])
+    return float(low), float(high)

@@ -1,0 +1,87 @@
+"""What `test_bucket.py` runs where there is no network but loopback. Its arguments are a model and a scratch folder."""
+
+import fcntl
+import json
+import os
+import pathlib
+import signal
+import socket
+import struct
+import sys
+import time
+
+import bucket
+import chex
+import jax
+import processes
+import pytest
+import safetensors.numpy
+import tiny
+
+from ripo_jax import export, storage
+from ripo_jax.errors import UserError
+from ripo_jax.training import locks, loop
+
+# Without this client orbax asks the JSON API what kind of bucket it has, and not Google's gRPC endpoint.
+PREPARE = """
+import sys
+sys.modules["google.cloud.storage_control_v2"] = None
+from ripo_jax.training import locks
+locks.LEASE_SECONDS = 2.0
+"""
+
+
+def leases(server):
+    folder = storage.path("gs://bucket/leased")
+    holder = locks.acquire(folder)
+    with pytest.raises(UserError, match="Another run is using gs://bucket/leased"):
+        locks.acquire(folder)
+    with holder._mutex:  # frozen, as a suspended machine is
+        taker = locks.acquire(folder)
+    with pytest.raises(UserError, match="Another run is using"):
+        holder.confirm()
+    holder.release()
+    time.sleep(locks.LEASE_SECONDS / 2)
+    taker.confirm()
+    taker.release()
+    assert server.objects["leased/.lease"][1] == b""
+
+
+def training(server, model, folder):
+    run, one = "gs://bucket/runs/a", jax.devices()[:1]
+    config = tiny.run_config(model, folder, steps=4, checkpoint__every=1, checkpoint__keep=1)
+    with pytest.raises(UserError, match="Cannot use gs://absent/run"):
+        loop.train(config, "gs://absent/run", one)
+
+    del os.environ["JAX_COMPILATION_CACHE_DIR"]
+    code = PREPARE + processes.DIE_IN_SAVE.format(step=3)
+    with processes.launched(folder, processes.config_flag(config, folder), f"--workdir={run}", code=code) as (process,):
+        process.ends_with(-signal.SIGKILL)
+
+    def saved():
+        return sorted({name.split("/")[3] for name in server.objects if name.startswith("runs/a/checkpoints/")} - {""})
+
+    assert saved() == ["2", "3", "3.unfinished"], saved()
+    assert any(name.startswith("runs/a/xla/jit_decode") for name in server.objects)
+    assert tiny.timeless(loop.train(config, run, one)) == tiny.timeless(loop.train(config, folder / "local", one))
+    assert saved() == ["4"], saved()
+    assert [json.loads(line)["step"] for line in server.objects["runs/a/metrics.jsonl"][1].splitlines()] == [1, 2, 3, 4]
+    assert server.objects["runs/a/rollouts/4.jsonl"][1] == (folder / "local/rollouts/4.jsonl").read_bytes()
+
+    export.export(run, "gs://bucket/out", dtype="float32")
+    export.export(folder / "local", folder / "out", dtype="float32")
+    exported = safetensors.numpy.load(server.objects["out/model.safetensors"][1])
+    chex.assert_trees_all_equal(exported, safetensors.numpy.load_file(folder / "out/model.safetensors"))
+    assert not list(folder.glob("gs*"))
+
+
+if __name__ == "__main__":
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
+    with socket.socket() as control:
+        fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, to bring loopback up
+    server = bucket.Bucket()
+    os.environ.update(server.environment())
+    exec(PREPARE)
+    leases(server)
+    training(server, *map(pathlib.Path, sys.argv[1:]))
+    print("The scenario ran to its end.")
