@@ -23,6 +23,7 @@ def get_config(objective: str = "disco") -> ml_collections.ConfigDict:
     config.steps = 1400
     config.model.path = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
     config.task.train = "deepscaler"
+    config.task.eval = "aime24,aime25,math500,amc83,minerva,olympiad_bench"
     config.task.instruction = BOX_INSTRUCTION  # for a local copy; prompts that have it already stay as they are
     config.task.require_think = True
     config.task.workers = 8
@@ -33,5 +34,9 @@ def get_config(objective: str = "disco") -> ml_collections.ConfigDict:
     config.rollout.temperature = 0.6
     config.train.minibatch_prompts = 32
     config.train.learning_rate = 2e-6
+    config.eval.every = 200
+    config.eval.samples = 16
+    config.eval.temperature = 0.6
+    config.eval.top_p = 0.95
     config.checkpoint.keep_every = 200
     return config

@@ -13,8 +13,9 @@ def get_config(objective: str = "ppo") -> ml_collections.ConfigDict:
     config = base(objective)  # γ = λ = 1 are verl's, and unconfirmed
     config.steps = 435  # 15 epochs
     config.model.path = "Qwen/Qwen2.5-0.5B-Instruct"
-    config.task.train = "gsm8k"
-    config.task.instruction = BOX_INSTRUCTION  # for a local copy; the paper's wording is unconfirmed
+    config.task.train = "tfds:gsm8k"
+    config.task.eval = "tfds:gsm8k:test"
+    config.task.instruction = BOX_INSTRUCTION  # the paper's wording is unconfirmed
     config.task.workers = 8
     config.rollout.prompts = 256  # from the number of steps; the paper is also reported to use 512
     config.rollout.group_size = 1 if objective == "ppo" else 8  # unconfirmed; the others need groups
@@ -22,4 +23,7 @@ def get_config(objective: str = "ppo") -> ml_collections.ConfigDict:
     config.train.minibatch_prompts = 128  # two updates a step
     config.train.learning_rate = 1e-6
     config.train.critic_learning_rate = 1e-5  # verl's, and unconfirmed
+    config.eval.every = 29  # each epoch
+    config.eval.samples = 1
+    config.eval.temperature = 0.0  # verl's, and unconfirmed
     return config

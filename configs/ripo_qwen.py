@@ -19,6 +19,7 @@ def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
     config.steps = 300
     config.model.path = "Qwen/Qwen3-1.7B-Base"
     config.task.train = "dapo_math_17k"
+    config.task.eval = "aime24,aime25,amc23,hmmt25,brumo25,cmimc25,smt25"
     config.task.answer_format = "answer_line"  # what DAPO's prompts ask for, when they come from a local copy
     config.task.workers = 8
     config.rollout.prompts = 128
@@ -28,4 +29,6 @@ def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
     config.rollout.temperature = 1.0
     config.train.minibatch_prompts = 16
     config.train.learning_rate = 1e-6
+    config.eval.every = 20  # unconfirmed, and so is sampling as in training
+    config.eval.samples = 8
     return config

@@ -12,6 +12,7 @@ from ripo_jax import fields, objectives
 from ripo_jax.errors import UserError
 from ripo_jax.fields import Count, NonNegative, Positive, PositiveShare, Seconds, Share, Whole
 from ripo_jax.objectives import registry
+from ripo_jax.tasks.grading import Reward
 from ripo_jax.tasks.problem import AnswerFormat
 
 
@@ -38,6 +39,10 @@ class Task:
     workers: Count = 2  # grading processes
     timeout_s: Seconds = 10.0  # for grading one answer
     memory_gb: Positive = 4.0  # for one grading process, on Linux
+
+    @property
+    def grading(self) -> Reward:
+        return Reward(self.reward, self.require_think, self.timeout_s, self.memory_gb)
 
     @property
     def eval_sources(self) -> list[str]:
@@ -94,6 +99,7 @@ class Checkpoint:
 @dataclasses.dataclass(frozen=True)
 class Log:
     rollout_share: Share = 0.05  # of each step's groups, whose answers go to rollouts/
+    report: bool = True  # write report.html when the run ends
     wandb_project: str = ""  # also log to this Weights & Biases project; needs the wandb extra
 
 
@@ -124,6 +130,8 @@ class Config:
         """Every value under its dotted key."""
         return flatten(dataclasses.asdict(self))
 
+
+MODEL_KEYS = ("model.path", "model.lora_rank", "model.lora_alpha")  # what a checkpoint's weights belong to
 
 # Keys, or whole sections, that say how a run is carried out and not which experiment it is. A resume may change them.
 _OPERATIONAL = {

@@ -3,6 +3,7 @@
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import ml_collections
 
@@ -19,7 +20,10 @@ def load(spec: str, overrides: Mapping[str, str]) -> config.Config:
     name, _, objective = spec.partition(":")
     overrides = dict(overrides)
     objective = overrides.pop("objective.name", objective)  # so that it brings the recipe's settings for it too
-    values = recipe(name, objective).to_dict()
+    return overridden(recipe(name, objective).to_dict(), overrides)
+
+
+def overridden(values: dict[str, Any], overrides: Mapping[str, str]) -> config.Config:
     for key, text in overrides.items():
         section, _, field = key.rpartition(".")
         target = values.get(section) if section else values

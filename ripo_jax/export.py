@@ -14,14 +14,14 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from ripo_jax import chat, storage
+from ripo_jax import chat, records, storage
 from ripo_jax import config as configs
 from ripo_jax.errors import UserError
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.tokenizer import Tokenizer
-from ripo_jax.training import checkpoints, run_folder
+from ripo_jax.training import checkpoints
 from ripo_jax.training.layout import architecture
 
 _log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def export(
 ) -> int:
     """Exports a step, by default the newest, and returns its number. `model` says where `model.path` is now."""
     run, folder = storage.path(workdir), storage.path(out)
-    record, saved = run_folder.read_record(run), checkpoints.find(run, step)
+    record, saved = records.read_record(run), checkpoints.find(run, step)
     with storage.explained(folder):
         if (present := storage.names(folder)) and _UNFINISHED not in present:
             raise UserError(f"--out={folder} is not empty. Choose a new folder.")

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -69,6 +69,31 @@ def gather(work: Callable[[], T]) -> list[T]:
             failure.on_every_host = True
             raise failure
     return [result for result, _ in outcomes]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """A block that each host runs alone. A `UserError` on one is raised on all."""
+    try:
+        yield
+    except UserError as error:
+        gather(functools.partial(_raise, error))
+    else:
+        gather(lambda: None)
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def agree(own: Mapping[str, Any]) -> None:
+    """Refuses hosts that see different things."""
+    views = gather(lambda: own)
+    for host, view in enumerate(views):
+        if differing := [key for key in {**views[0], **view} if view.get(key) != views[0].get(key)]:
+            raise UserError(
+                f"Hosts 0 and {host} differ in {', '.join(differing)}. All need the same command and files."
+            )
 
 
 def on_leader(function: Callable[P, T]) -> Callable[P, T]:

@@ -32,18 +32,26 @@ def replace(file: epath.Path, text: str) -> None:
         draft.replace(file)
 
 
-def append(file: epath.Path, text: str) -> None:
+def append(file: epath.Path, data: bytes) -> None:
     """An object in a bucket cannot grow, so there it is written anew."""
     if in_bucket(file):
-        file.write_bytes((file.read_bytes() if file.exists() else b"") + text.encode())
+        file.write_bytes((file.read_bytes() if file.exists() else b"") + data)
     else:
         with Path(file).open("ab") as stream:
-            stream.write(text.encode())
+            stream.write(data)
 
 
 def names(folder: epath.Path) -> list[str]:
     """What a folder holds; nothing if it does not exist."""
     return [child.name for child in folder.iterdir()] if folder.is_dir() else []
+
+
+def move(file: epath.Path, to: epath.Path) -> None:
+    if in_bucket(file):  # where the new folder does not exist until it holds something, which `replace` insists on
+        to.write_bytes(file.read_bytes())
+        file.unlink()
+    else:
+        file.replace(to)
 
 
 def remove(folder: epath.Path) -> None:

@@ -1,5 +1,6 @@
 """Two real processes of two devices each, on loopback."""
 
+import dataclasses
 import json
 import signal
 
@@ -10,7 +11,7 @@ import pytest
 import safetensors.numpy
 import tiny
 
-from ripo_jax import export, hosts
+from ripo_jax import evaluate, export, hosts
 from ripo_jax.training import loop
 
 TWO = {"hosts": 2, "devices": 2}
@@ -20,6 +21,7 @@ def test_two_hosts_outlive_a_preemption_and_a_kill_and_agree_with_one(model_dir,
     """With dynamic sampling the hosts keep different groups, and with three prompts their shares are unequal."""
     sizes = {"rollout__prompts": 3, "train__minibatch_prompts": 3, "rollout__group_size": 6, "rollout__slots": 12}
     layout = {"mesh__fsdp": 2, "mesh__tensor": 2, "rollout__tensor": 2}
+    sizes |= {"task__eval": str(tmp_path / "problems.jsonl"), "eval__samples": 3}
     config = processes.holding_config(
         model_dir, tmp_path, "dapo", steps=5, train__learning_rate=1e-4, **sizes, **layout
     )
@@ -46,6 +48,11 @@ def test_two_hosts_outlive_a_preemption_and_a_kill_and_agree_with_one(model_dir,
         for key in ("step", "reward", "entropy", "response_tokens", "loss", "grad_norm"):
             assert ours[key] == pytest.approx(theirs[key], abs=1e-5), key
         assert ours["logp_gap"] < 1e-4
+    assert tiny.rows(run / "eval.jsonl") == tiny.rows(tmp_path / "one/eval.jsonl")
+    with processes.launched(tmp_path, "eval", f"--workdir={run}", "--config.eval.samples=1", **TWO) as running:
+        assert ["pass@1" in process.ends_with(0) for process in running] == [True, False]
+    once = dataclasses.replace(config, eval=dataclasses.replace(config.eval, samples=1))
+    assert tiny.rows(run / "eval.jsonl")[-1:] == evaluate.evaluate(once, tmp_path / "one", devices=jax.devices()[:1])
     moments = [tiny.stored(folder, 5, "optimizer")["mu"] for folder in (run, tmp_path / "one")]
     chex.assert_trees_all_close(*moments, atol=1e-6, rtol=0)
 

@@ -129,6 +129,7 @@ def run_config(model_dir, folder, objective="ripo", reward="parity", **changes):
             "train.microbatch_tokens": 32,
             "train.learning_rate": 1e-3,
             "log.rollout_share": 1.0,
+            "log.report": False,
         }
     )
     values = values.to_dict()

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import statistics
 import sys
 from argparse import Namespace
@@ -10,7 +11,9 @@ from pathlib import Path
 
 import jax
 
-from ripo_jax import config, config_files, hardware, hosts
+from ripo_jax import config, config_files, hardware, hosts, records, storage
+from ripo_jax.errors import UserError
+from ripo_jax.evaluation import text
 
 
 def train(given: Namespace) -> None:
@@ -29,7 +32,23 @@ def train(given: Namespace) -> None:
             f"Mean reward: {metrics[0]['reward']:.3f} at step {metrics[0]['step']}, {statistics.fmean(last):.3f} over "
             f"the last {len(last)} of {metrics[-1]['step']} steps."
         )
+    if hosts.is_leader() and (table := text.training(records.read_rows(storage.path(workdir) / "eval.jsonl"))):
+        _say(table)
     _say(f"Run folder: {workdir}")
+
+
+def eval(given: Namespace) -> None:
+    if not (given.config or given.workdir):
+        raise UserError("eval needs --workdir=RUN for a run's checkpoint, or --config for that config's model.")
+    if given.step is not None and (given.step < 0 or not given.workdir):
+        raise UserError("--step counts from 0, and needs --workdir=RUN.")
+    checked = _start(given)
+    from ripo_jax import evaluate
+
+    name = re.sub(r"[^\w.-]+", "_", Path(checked.model.path).name)
+    workdir = given.workdir or f"runs/eval-{name}-{config.digest(checked)}"
+    rows = evaluate.evaluate(checked, workdir, given.step)
+    _say(f"{text.one_step(rows)}\nSamples: {workdir}/eval/{rows[0]['step']}")
 
 
 def export(given: Namespace) -> None:
@@ -77,9 +96,10 @@ def _start(given: Namespace) -> config.Config:
     hosts.join(given.coordinator, given.processes, given.process_id)
     if not hosts.is_leader():
         logging.getLogger("ripo_jax").setLevel(logging.ERROR)
-    loaded: list[config.Config] = []
-    hosts.gather(lambda: loaded.append(config_files.load(given.config, given.overrides)))
-    return loaded[0]
+    with hosts.together():
+        if given.config:
+            return config_files.load(given.config, given.overrides)
+        return config_files.overridden(records.read_record(storage.path(given.workdir))["config"], given.overrides)
 
 
 def _say(line: str) -> None:

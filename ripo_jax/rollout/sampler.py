@@ -54,7 +54,7 @@ class Sampler:
     ) -> None:
         self._sampling, self._sizes = sampling, sizes
         self.replicas = Replicas(arch, mesh, dtype, sizes.tensor, sizes.unrolled)
-        self._mesh = self.replicas.mesh
+        self._mesh, self.slots = self.replicas.mesh, len(self.replicas) * sizes.slots
         self._table_width = PAGES_PER_BLOCK * pages_for(sizes.max_tokens, PAGES_PER_BLOCK * sizes.page_size)
         self.counts: collections.Counter[str] = collections.Counter()  # this host's work in the last rollout
 
@@ -87,15 +87,18 @@ class Sampler:
         max_new_tokens: int | np.ndarray,
         key: jax.Array,
         share: slice = slice(None),
+        draws: np.ndarray | None = None,
     ) -> Generator[list[tuple[int, Answer]], None, None]:
         """After each dispatch, the answers that ended in it. Answer g to prompt q has the number q × group_size + g.
 
         `max_new_tokens` is one limit, or one for each answer. `share` takes this host's part of the work. Every host
         must read its stream to the end. The copy of the weights and the cache last only as long as the stream.
+        An answer's random draws follow from `key` and its number, or from its entry in `draws` [Q, G] if that is given.
         """
         sizes, own = self._sizes, self.replicas.own
         limits = np.broadcast_to(max_new_tokens, (len(prompts), group_size))
-        queue = collections.deque(self._drafts(prompts, limits)[share])
+        draws = np.arange(limits.size).reshape(limits.shape) if draws is None else draws
+        queue = collections.deque(self._drafts(prompts, limits, draws)[share])
         schedulers = {r: Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for r in own}
         self.counts.clear()
         model, key = self.replicas.copy(model), sharding.put(key, sharding.replicated(self._mesh))
@@ -121,16 +124,16 @@ class Sampler:
                 "decode": self._decode.trace(shared, cache, self._blank_slots(sizes.slots)),
             }
 
-    def _drafts(self, prompts: Sequence[Sequence[int]], limits: np.ndarray) -> list[list[Draft]]:
+    def _drafts(self, prompts: Sequence[Sequence[int]], limits: np.ndarray, draws: np.ndarray) -> list[list[Draft]]:
         """Lists of answers that share a prompt's pages. A group too large for one replica's slots is split."""
         lists, slots = [], self._sizes.slots
         for q, (tokens, group) in enumerate(zip(prompts, limits.tolist(), strict=True)):
             if not 0 < len(tokens) <= (room := self._sizes.max_tokens - max(group)):
                 raise ValueError(f"Prompt {q} has {len(tokens)} tokens, not 1 to {room}.")
-            numbered = list(enumerate(group, q * len(group)))
             for first in range(0, len(group), slots):
                 prompt = Prompt([int(token) for token in tokens])
-                lists.append([Draft(prompt, sample, limit) for sample, limit in numbered[first : first + slots]])
+                part = range(first, min(first + slots, len(group)))
+                lists.append([Draft(prompt, int(draws[q, g]), group[g], q * len(group) + g) for g in part])
         return lists
 
     def _run_prefill(self, model: Transformer, cache: Cache, plans: dict[int, Plan], most: int) -> Cache:
@@ -186,7 +189,7 @@ class Sampler:
             if finished or len(draft.tokens) == draft.limit:
                 scheduler.release(draft)
                 tokens, (logp, entropy) = np.array(draft.tokens, np.int32), np.array([draft.logp, draft.entropy], "f")
-                ended.append((draft.sample, Answer(tokens, logp, entropy, np.ones(len(tokens), bool), finished)))
+                ended.append((draft.number, Answer(tokens, logp, entropy, np.ones(len(tokens), bool), finished)))
         return ended
 
     def _blank_pieces(self, rows: int) -> Any:

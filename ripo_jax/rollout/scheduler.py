@@ -20,8 +20,9 @@ class Draft:
     """An answer in progress."""
 
     prompt: Prompt
-    sample: int  # its number within the step, which decides its random draws
+    sample: int  # it decides the random draws
     limit: int
+    number: int = 0  # its place among the answers that were asked for
     tokens: list[int] = dataclasses.field(default_factory=list)
     logp: list[float] = dataclasses.field(default_factory=list)
     entropy: list[float] = dataclasses.field(default_factory=list)

@@ -5,13 +5,12 @@ import logging
 from typing import Any
 
 from ripo_jax import config as configs
-from ripo_jax import storage
+from ripo_jax import records, storage
 from ripo_jax.errors import UserError
-from ripo_jax.training import checkpoints, run_folder
+from ripo_jax.training import checkpoints
 from ripo_jax.training.state import Progress
 
 _log = logging.getLogger(__name__)
-_FIXED_KEYS = ("model.path", "model.lora_rank", "model.lora_alpha")
 
 
 def parse(text: str) -> tuple[str, int]:
@@ -23,15 +22,19 @@ def parse(text: str) -> tuple[str, int]:
 
 
 class Parent:
-    """A branch takes the weights, the optimizer, the step's number and the metrics so far."""
+    """A branch takes the weights, the optimizer, the step's number and the results so far."""
 
     def __init__(self, run: str, step: int, config: configs.Config) -> None:
         path = storage.path(run)
-        self.record = run_folder.read_record(path)
+        self.record = records.read_record(path)
         self.checkpoint = checkpoints.find(path, step)
-        self.metrics = [row for row in run_folder.read_rows(path / "metrics.jsonl") if row["step"] <= step]
+        self.metrics = [row for row in records.read_rows(path / "metrics.jsonl") if row["step"] <= step]
+        evaluations = [row for row in records.read_rows(path / "eval.jsonl") if row["step"] <= step]
+        self.evaluations = [
+            row | {"file": row["file"] if "://" in row["file"] else str(path / row["file"])} for row in evaluations
+        ]
         self._changes = configs.differences(configs.check(self.record["config"]), config)
-        if fixed := [self._changes[key] for key in _FIXED_KEYS if key in self._changes]:
+        if fixed := [self._changes[key] for key in configs.MODEL_KEYS if key in self._changes]:
             raise UserError(f"A branch keeps its model, but {'; '.join(fixed)}. To start anew from it, export it.")
         if config.steps <= step:
             raise UserError(f"steps is {config.steps}, but a branch goes on counting from step {step}. Raise it.")

@@ -48,6 +48,10 @@ class Checkpoint:
         optimizer = self._item(f"{prefix}optimizer", dict(zip(("mu", "nu", "count"), like[1:], strict=True)))
         return self._item(f"{prefix}weights", like[0]), optimizer["mu"], optimizer["nu"], optimizer["count"]
 
+    def weights(self, like: Any) -> Any:
+        """The policy's trained weights alone, in the types of `like`."""
+        return self._item("weights", like)
+
     def objective(self, like: Any) -> Any:
         stored = self._item("objective", _flat(like)) if jax.tree.leaves(like) else {}
         return jax.tree.map_with_path(lambda path, _: stored[_name(path)], like)

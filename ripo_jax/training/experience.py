@@ -1,37 +1,24 @@
-"""Samples and grades a step's answers."""
+"""A step's groups: drawing enough of them, and what they show."""
 
 import collections
-import concurrent.futures
-import contextlib
 import dataclasses
-import logging
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from ripo_jax import hosts
 from ripo_jax.config import Config
-from ripo_jax.episodes import Answer, Group
+from ripo_jax.episodes import Group
 from ripo_jax.errors import UserError
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import Objective
 from ripo_jax.prompts import Prompt, Prompts
-from ripo_jax.rollout.sampler import Sampler
-from ripo_jax.stopping import Stop
-from ripo_jax.tasks.grading import Grade, Grader
-from ripo_jax.tokenizer import Tokenizer
-from ripo_jax.training.stopwatch import Stopwatch
+from ripo_jax.rollout.attempts import Attempt, Attempter
+from ripo_jax.stopwatch import Stopwatch
+from ripo_jax.tasks.grading import Grade
 
-_log = logging.getLogger(__name__)
 _LEVELS = {"graded": 2, "timeout": 3, "error": 3, "no_answer": 4}  # of answers that are not right; see `Batch.levels`
-
-
-class _Sample(NamedTuple):
-    answer: Answer
-    response: str
-    grade: Grade | None  # None if it was not worth grading
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,10 +85,7 @@ class Collector:
     config: Config
     objective: Objective
     prompts: Prompts
-    tokenizer: Tokenizer
-    sampler: Sampler
-    grader: Grader
-    stop: Stop
+    attempt: Attempter
 
     def collect(self, model: Transformer, position: int, key: jax.Array, watch: Stopwatch) -> Experience:
         """A step's groups, for the prompts from `position` on. Dynamic sampling may take several rounds of them."""
@@ -124,57 +108,19 @@ class Collector:
         )
 
     def _round(self, model: Transformer, prompts: list[Prompt], key: jax.Array, watch: Stopwatch) -> list[Graded]:
-        size = self.config.rollout.group_size
-        hosts.gather(self.stop.poll)
-        shares = hosts.gather(lambda: self._own_share(model, prompts, key, watch))
-        samples = dict(collections.ChainMap(*shares))
-        results = [grade for number in sorted(samples) if (grade := samples[number].grade)]
-        _report_failures(results, len(samples))
+        groups = self.attempt(model, prompts, self.config.rollout.group_size, key, watch)
         # An answer that was not graded scores 0, or the lowest grade if that is less: it must not look the best.
-        lowest = min([0.0, *(grade.reward for grade in results)])
+        lowest = min([0.0, *(attempt.grade.reward for group in groups for attempt in group)])
 
-        def graded(q: int, prompt: Prompt) -> Graded:
-            own = [samples[q * size + g] for g in range(size)]
-            answers, grades = [s.answer for s in own], [s.grade or Grade(0.0, "no_answer") for s in own]
+        def graded(prompt: Prompt, attempts: list[Attempt]) -> Graded:
+            answers, responses, grades = map(list, zip(*attempts, strict=True))
             grades = [grade if grade.status == "graded" else grade._replace(reward=lowest) for grade in grades]
             rewards = np.array([grade.reward for grade in grades], np.float32)
             levels = np.where(rewards > 0, 1, [_LEVELS[grade.status] for grade in grades])
             live = [answer.finished or not self.config.train.mask_truncated for answer in answers]
             mixed = len(np.unique(self.objective.outcomes(rewards[live]))) > 1
-            group = Group(prompt.number, prompt.tokens, answers, rewards, levels)
-            return Graded(prompt, group, [s.response for s in own], grades, mixed)
+            return Graded(
+                prompt, Group(prompt.number, prompt.tokens, answers, rewards, levels), responses, grades, mixed
+            )
 
-        return [graded(q, prompt) for q, prompt in enumerate(prompts)]
-
-    def _own_share(
-        self, model: Transformer, prompts: list[Prompt], key: jax.Array, watch: Stopwatch
-    ) -> dict[int, _Sample]:
-        """Each answer goes to this host's graders as it ends, while the others are still being decoded."""
-        size, limit = self.config.rollout.group_size, self.config.rollout.max_new_tokens
-        samples: dict[int, _Sample] = {}
-        pending: dict[int, concurrent.futures.Future[Grade]] = {}
-        stream = self.sampler.stream(model, [p.tokens.tolist() for p in prompts], size, limit, key, hosts.share())
-        with watch("rollout"), contextlib.closing(stream):
-            for ended in stream:
-                self.stop.poll()
-                for number, answer in ended:
-                    response = self.tokenizer.decode(answer.tokens[: -1 if answer.finished else None].tolist())
-                    samples[number] = _Sample(answer, response, None)
-                    if answer.finished or not self.config.task.require_finished:
-                        pending[number] = self.grader.submit(response, prompts[number // size].problem)
-        with watch("grading"):
-            while any(hosts.gather(lambda: bool(concurrent.futures.wait(pending.values(), timeout=0.2).not_done))):
-                self.stop.poll()
-        return samples | {number: samples[number]._replace(grade=grade.result()) for number, grade in pending.items()}
-
-
-def _report_failures(grades: list[Grade], answers: int) -> None:
-    failures = [grade for grade in grades if grade.status in ("error", "timeout")]
-    if len(failures) == len(grades) >= min(answers, 4):  # fewer may be graded, when truncated ones are not
-        raise UserError(
-            f"task.reward failed on every answer that it was given. The first failure: {failures[0].detail}"
-        )
-    if failures:
-        _log.warning(
-            "Grading failed on %d answers, which count as wrong. The first: %s", len(failures), failures[0].detail
-        )
+        return list(map(graded, prompts, groups))

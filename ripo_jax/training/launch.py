@@ -11,9 +11,9 @@ import jax
 
 from ripo_jax import hosts
 from ripo_jax.config import Config
-from ripo_jax.errors import UserError
+from ripo_jax.errors import Stopped, UserError
 from ripo_jax.models import weights
-from ripo_jax.tasks.grading import Grader, Reward
+from ripo_jax.tasks.grading import Grader
 from ripo_jax.training import branching, checkpoints
 from ripo_jax.training.run_folder import RunFolder
 from ripo_jax.training.setup import Setup
@@ -36,7 +36,7 @@ class Run:
         folder, parent, step = self.folder, self.parent, self.checkpoints.latest
         saved = parent.checkpoint if parent else checkpoints.find(folder.path, step) if step else None
         progress = parent.progress(self.facts) if parent else saved.progress if saved else Progress()
-        folder.begin(progress.step, self.facts, parent.metrics if parent else ())
+        folder.begin(progress.step, self.facts, parent)
         _log.info("%s in %s.", f"Resuming after step {step}" if step else "Starting", folder.path)
         if not saved or self.setup.arch.lora_rank or self.setup.layout.objective.needs_reference:
             hosts.gather(lambda: weights.verify(self.setup.files, self.setup.arch))  # one host's download may fail
@@ -48,30 +48,34 @@ class Run:
         self.folder.confirm()
         self.checkpoints.save(state, progress)
 
+    @contextlib.contextmanager
+    def saving_if_stopped(self, state: RunState, progress: Progress) -> Iterator[None]:
+        """Around work that leaves the state as the last finished step left it."""
+        try:
+            yield
+        except (UserError, Stopped):
+            self.save(state, progress)
+            self.checkpoints.wait()
+            raise
+
 
 @contextlib.contextmanager
 def opened(
     config: Config, workdir: str | os.PathLike[str], devices: Sequence[jax.Device], branch: str | None
 ) -> Iterator[Run]:
-    _agree(hosts.gather(lambda: config.flat() | {"--from": branch}))
-    folder, task, stack = RunFolder(workdir, config), config.task, contextlib.ExitStack()
+    hosts.agree(config.flat() | {"--from": branch})
+    folder = RunFolder(workdir, config)
     origin = _origin(folder, branch)
-    made: list[Any] = []
-
-    def prepare() -> dict[str, Any]:
-        reward = Reward(task.reward, task.require_think, task.timeout_s, task.memory_gb)
-        grader = stack.enter_context(Grader(reward, task.workers))
-        fresh = origin and not checkpoints.steps(folder.path / "checkpoints")
-        parent = branching.Parent(*origin, config) if origin and fresh else None
-        setup = Setup(config, devices, (parent.record if parent else folder.record).get("model_revision"))
-        grader.wait_until_ready()
-        made.extend((setup, grader, parent))
-        return setup.facts() | {"reward_source": grader.source, "branched_from": origin}
-
-    with stack:
-        reports = hosts.gather(prepare)
-        _agree([report | {"model_location": None} for report in reports])
-        (setup, grader, parent), facts = made, reports[0]
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            grader = stack.enter_context(Grader(config.task.grading, config.task.workers))
+            fresh = origin and not checkpoints.steps(folder.path / "checkpoints")
+            parent = branching.Parent(*origin, config) if origin and fresh else None
+            revision = (parent.record if parent else folder.record).get("model_revision")
+            setup = Setup(config, devices, revision, grader.source)
+            grader.wait_until_ready()
+        facts = setup.facts() | {"reward_source": grader.source, "branched_from": origin}
+        hosts.agree(facts | {"model_location": None})
         with folder:
             folder.check(facts)
             with checkpoints.Checkpoints(folder.path / "checkpoints", config.checkpoint, folder.milestones) as saves:
@@ -85,11 +89,3 @@ def _origin(folder: RunFolder, branch: str | None) -> tuple[str, int] | None:
     if folder.record and origin and origin != (run, step):
         raise UserError(f"{folder.path} holds a run that did not branch from {branch}. Choose a new --workdir.")
     return origin
-
-
-def _agree(views: list[dict[str, Any]]) -> None:
-    for host, view in enumerate(views):
-        if differing := [key for key in views[0] | view if view.get(key) != views[0].get(key)]:
-            raise UserError(
-                f"Hosts 0 and {host} differ in {', '.join(differing)}. All need the same command, code and files."
-            )

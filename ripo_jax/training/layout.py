@@ -15,7 +15,7 @@ from ripo_jax import objectives, sharding
 from ripo_jax.config import Config
 from ripo_jax.episodes import Answer, Group
 from ripo_jax.errors import UserError
-from ripo_jax.hardware import GIB, Machines
+from ripo_jax.hardware import GIB, Chip, Machines
 from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.objectives.clipped import Clipped
@@ -39,12 +39,16 @@ def architecture(config: Config, model_config: Mapping[str, Any]) -> Architectur
     return dataclasses.replace(Architecture.from_config(model_config), **lora)  # type: ignore[arg-type]
 
 
+def compute_type(config: Config, chip: Chip) -> np.dtype:
+    return jnp.dtype(config.model.dtype.replace("auto", "float32" if chip.platform == "cpu" else "bfloat16"))
+
+
 class Layout:
     def __init__(self, config: Config, arch: Architecture, machines: Machines) -> None:
         self.config, self.arch, self.machines = config, arch, machines
         rollout, chip = config.rollout, machines.chip
         self.shape = sharding.mesh_shape(machines.devices, config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
-        self.dtype = jnp.dtype(config.model.dtype.replace("auto", "float32" if chip.platform == "cpu" else "bfloat16"))
+        self.dtype = compute_type(config, chip)
         self.objective = objectives.make(**config.objective)
         self.has_critic = isinstance(self.objective, Clipped) and self.objective.advantage == "gae"
         may_differ = self.dtype != jnp.float32 or bool(self.objective.tis_cap)
@@ -53,7 +57,7 @@ class Layout:
 
         mesh = sharding.abstract_mesh(self.shape)
         self.memory = Memory(arch, mesh, self.dtype, self.has_critic, self.objective.needs_reference)
-        self._resident = sum(self.memory.resident().values())
+        self.resident = sum(self.memory.resident().values())
         self.decoding = backends.choose("rollout", rollout.attention, chip, arch.head_dim, self.dtype)
         self.sizes = sizes.choose(
             arch,
@@ -61,7 +65,7 @@ class Layout:
             self.dtype,
             answers=rollout.prompts * rollout.group_size,
             max_tokens=rollout.max_prompt_tokens + rollout.max_new_tokens,
-            resident=self._resident,
+            resident=self.resident,
             slots=rollout.slots,
             tensor=rollout.tensor,
             cache_tokens=rollout.cache_tokens,
@@ -110,7 +114,7 @@ class Layout:
         return compute, packer
 
     def _update_bytes(self, compute: Compute, length: int) -> int:
-        return self._resident + sum(self.memory.update(compute, length).values())
+        return self.resident + sum(self.memory.update(compute, length).values())
 
     @property
     def fullest_row(self) -> int:
@@ -124,14 +128,14 @@ class Layout:
 
     def peaks(self) -> dict[str, int]:
         """Estimated bytes on a device, in each phase of a step."""
-        rollout = self._resident + sum(self.memory.rollout(self.sizes).values())
+        rollout = self.resident + sum(self.memory.rollout(self.sizes).values())
         return {"rollout": rollout, "update": self._update_bytes(self.compute, self.fullest_row)}
 
     def check_memory(self) -> None:
         """Refuses what cannot fit, and warns of what probably will not."""
         if not (memory := self.machines.chip.memory):
             return
-        if (least := self._resident + self.memory.update(self.compute, 1)["gradient"]) > memory:
+        if (least := self.resident + self.memory.update(self.compute, 1)["gradient"]) > memory:
             raise UserError(
                 f"Weights, Adam moments and a gradient need {least / GIB:.3g} GiB on each device, which has "
                 f"{memory / GIB:.3g} GiB. Use model.lora_rank, or more devices in mesh.fsdp or mesh.tensor."

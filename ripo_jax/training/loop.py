@@ -11,12 +11,12 @@ import tqdm
 
 from ripo_jax import hosts
 from ripo_jax.config import Config
-from ripo_jax.errors import Stopped, UserError
+from ripo_jax.evaluation.evaluator import Evaluator
 from ripo_jax.objectives.base import merged
 from ripo_jax.stopping import Stop
+from ripo_jax.stopwatch import Stopwatch
 from ripo_jax.training import launch
 from ripo_jax.training.gradient import to_batch
-from ripo_jax.training.stopwatch import Stopwatch
 
 _log = logging.getLogger(__name__)
 
@@ -33,27 +33,35 @@ def train(
     finished step and raises `Stopped`.
     """
     with launch.opened(config, workdir, devices or jax.devices(), branch) as run:
-        if (done := run.checkpoints.latest) >= config.steps:
+        stop, done = Stop(), run.checkpoints.latest
+        evaluator = run.setup.evaluator(run.grader, stop, run.folder.path)
+        if done >= config.steps and not evaluator.missing(done):
             _log.info("%s has finished %d steps already. Raise steps to extend it.", run.folder.path, done)
         else:
-            _steps(config, run)
+            _steps(config, run, evaluator, stop)
+        if config.log.report:
+            run.folder.write_report()
         return run.folder.metrics()
 
 
-def _steps(config: Config, run: launch.Run) -> None:
-    stop = Stop()
+def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop) -> None:
     collector, (updater, state, progress) = run.setup.collector(run.grader, stop), run.load()
     bar = tqdm.tqdm(None, None, config.steps, initial=progress.step, unit="step", disable=not hosts.is_leader())
     with bar, stop.listening():
-        for step in range(progress.step + 1, config.steps + 1):
-            watch = Stopwatch()
+        while True:
+            last, step = progress.step >= config.steps, progress.step + 1
+            evaluating = evaluator.is_due(progress.step, last)
+            if last or evaluating or run.checkpoints.due(progress.step):
+                run.save(state, progress)
             sampling_key, update_key = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), step))
-            try:
+            with run.saving_if_stopped(state, progress):
+                if evaluating:
+                    run.folder.log_evaluation(progress.step, evaluator.evaluate(state.policy.model, progress.step))
+                if last:
+                    return run.checkpoints.wait()
+                watch = Stopwatch()
                 experience = collector.collect(state.policy.model, progress.position, sampling_key, watch)
-            except (UserError, Stopped):
-                run.save(state, progress)  # the state is still that of the last finished step
-                run.checkpoints.wait()
-                raise
+
             progress = dataclasses.replace(progress, step=step, position=progress.position + len(experience.drawn))
             with watch("update"):  # it consumes the state, so a request to stop waits for it
                 batch = to_batch(experience.groups, config.rollout.max_new_tokens, config.train.mask_truncated)
@@ -61,8 +69,5 @@ def _steps(config: Config, run: launch.Run) -> None:
 
             metrics = merged({"step": step, **experience.metrics(), **watch.metrics()}, update_metrics)
             run.folder.log(metrics, experience.records(config.log.rollout_share))
-            if step == config.steps or run.checkpoints.due(step):
-                run.save(state, progress)
             bar.set_postfix(reward=f"{metrics['reward']:.3f}", length=f"{metrics['length_mean']:.0f}", refresh=False)
             bar.update()
-        run.checkpoints.wait()

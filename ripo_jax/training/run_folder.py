@@ -5,45 +5,24 @@ import datetime
 import importlib.metadata
 import json
 import logging
-import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import uuid
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
-
-from etils import epath
 
 from ripo_jax import config as configs
 from ripo_jax import hosts, locks, storage
 from ripo_jax.errors import UserError
+from ripo_jax.records import FORMAT_VERSION, as_lines, read_record, read_rows
+from ripo_jax.reporting import trackers
+from ripo_jax.training.branching import Parent
 
 _log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
 _FIXED_FACTS = {
     "data_fingerprint": "The problems of task.train, or their tokens, have",
     "objective_source": "The objective's file, whose text is in config.json, has",
 }
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "math-verify")
-
-
-def read_record(run: epath.Path) -> dict[str, Any]:
-    file = run / "config.json"
-    with storage.explained(run):
-        if not file.exists():
-            raise UserError(f"{run} is not the folder of a run: it has no config.json.")
-        data = file.read_bytes()
-    try:
-        record = json.loads(data)
-        newer = record["format_version"] > FORMAT_VERSION and record["config"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{file} is not the record of a run. Choose another folder.") from error
-    if newer:
-        raise UserError(f"{run} was written by a newer ripo_jax. Upgrade to open it.")
-    return record
-
-
-def read_rows(file: epath.Path) -> list[dict[str, Any]]:
-    """A last line that a kill cut short is left out."""
-    return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1] if line.strip()] if file.exists() else []
 
 
 class RunFolder:
@@ -53,6 +32,7 @@ class RunFolder:
         self.path = storage.path(path)
         self._config = config
         self._lock: locks.FileLock | locks.Lease | None = None
+        self._trackers: trackers.Trackers | None = None
         self.record = self._earlier_record()
 
     @hosts.on_leader
@@ -89,41 +69,76 @@ class RunFolder:
         if self.record and self.record["reward_source"] != facts["reward_source"]:
             _log.warning("The file of task.reward has changed. The run goes on with the new one.")
 
-    def begin(self, step: int, facts: Mapping[str, Any], inherited: Sequence[dict[str, Any]] = ()) -> None:
-        """Writes the record, and makes way for the steps after `step`. A branch inherits the metrics up to there."""
-        self._prepare(step, facts, inherited)
+    def begin(self, step: int, facts: Mapping[str, Any], parent: Parent | None = None) -> None:
+        """Writes the record, and makes way for the steps after `step`. A branch inherits the results up to there."""
+        self._prepare(step, facts, parent)
         if not all(hosts.gather(lambda: "config.json" in storage.names(self.path))):
             raise UserError(f"Not every host sees {self.path}. Give --workdir a gs:// path or a shared file system.")
 
     @hosts.on_leader
-    def _prepare(self, step: int, facts: Mapping[str, Any], inherited: Sequence[dict[str, Any]]) -> None:
+    def _prepare(self, step: int, facts: Mapping[str, Any], parent: Parent | None) -> None:
         record = {
             "format_version": FORMAT_VERSION,
+            "id": self.record.get("id") or uuid.uuid4().hex,
             "config": dataclasses.asdict(self._config),
             "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
             "milestones": self.milestones,
             **facts,
         }
-        storage.replace(self.path / "config.json", json.dumps(record, indent=2) + "\n")
-        (self.path / "rollouts").mkdir(exist_ok=True)
-        rows = read_rows(self.path / "metrics.jsonl") or inherited
-        if later := [row for row in rows if row["step"] > step]:
-            aside = self.path / "superseded" / datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%S.%f")
-            aside.mkdir(parents=True, exist_ok=True)
-            storage.replace(aside / "metrics.jsonl", _lines(later))
-            for row in later:
-                if (file := self.path / "rollouts" / f"{row['step']}.jsonl").exists():
-                    file.replace(aside / file.name)
-            _log.info("%d logged steps have no checkpoint and will run again. Their logs are in %s.", len(later), aside)
-        storage.replace(self.path / "metrics.jsonl", _lines(row for row in rows if row["step"] <= step))
+        with storage.explained(self.path):
+            # A folder with no steps may be taken by another model, for which an evaluation of step 0 does not hold.
+            earlier = read_record(self.path) if (self.path / "config.json").exists() else record
+            same_model = earlier.get("model_location") == record["model_location"]
+            self._supersede(step if self.record or (same_model and not parent) else -1)
+            storage.replace(self.path / "config.json", json.dumps(record, indent=2) + "\n")
+            (self.path / "rollouts").mkdir(exist_ok=True)
+            if parent:
+                storage.replace(self.path / "eval.jsonl", as_lines(parent.evaluations))
+                storage.replace(self.path / "metrics.jsonl", as_lines(parent.metrics))
+            project = self._config.log.wandb_project
+            self._trackers = trackers.Trackers(self.path, step, project, record["id"], self._config.flat())
+
+    def _supersede(self, step: int) -> None:
+        """Moves aside all that was logged after `step`."""
+        aside = self.path / "superseded" / datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%S.%f")
+        files = [(f"rollouts/{name}", name.removesuffix(".jsonl")) for name in storage.names(self.path / "rollouts")]
+        for folder in storage.names(self.path / "eval"):
+            files += [(f"eval/{folder}/{name}", folder) for name in storage.names(self.path / "eval" / folder)]
+        for name in (name for name, of in files if of.isdecimal() and int(of) > step and name.endswith(".jsonl")):
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            storage.move(self.path / name, aside / name)
+        for name in ("eval.jsonl", "metrics.jsonl"):
+            rows = read_rows(self.path / name)
+            if later := [row for row in rows if row["step"] > step]:
+                aside.mkdir(parents=True, exist_ok=True)
+                storage.replace(aside / name, as_lines(later))
+                _log.info("%d lines of %s have no checkpoint. They are now in %s.", len(later), name, aside)
+            if name == "metrics.jsonl" or (self.path / name).exists():
+                storage.replace(self.path / name, as_lines(row for row in rows if row["step"] <= step))
 
     @hosts.on_leader
     def log(self, metrics: Mapping[str, Any], rollouts: list[dict[str, Any]]) -> None:
         with storage.explained(self.path):
             self._confirm()
             if rollouts:
-                storage.replace(self.path / "rollouts" / f"{metrics['step']}.jsonl", _lines(rollouts))
-            storage.append(self.path / "metrics.jsonl", _lines([metrics]))
+                storage.replace(self.path / "rollouts" / f"{metrics['step']}.jsonl", as_lines(rollouts))
+            storage.append(self.path / "metrics.jsonl", as_lines([metrics]).encode())
+            self._track(metrics["step"], trackers.of_step(metrics))
+
+    @hosts.on_leader
+    def log_evaluation(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
+        with storage.explained(self.path):
+            self._track(step, trackers.of_evaluation(rows))
+
+    def _track(self, step: int, scalars: Mapping[str, float]) -> None:
+        if self._trackers and scalars:
+            self._trackers.log(step, scalars)
+
+    @hosts.on_leader
+    def write_report(self) -> None:
+        from ripo_jax.reporting import report  # slow to import
+
+        report.write([self.path], self.path / "report.html")
 
     @hosts.on_leader
     def metrics(self) -> list[dict[str, Any]]:
@@ -153,18 +168,7 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._trackers:
+            self._trackers.close()
         if self._lock:
             self._lock.release()
-
-
-def _lines(rows: Iterable[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(_finite(row), ensure_ascii=False) + "\n" for row in rows)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

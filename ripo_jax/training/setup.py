@@ -8,14 +8,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from etils import epath
 
 from ripo_jax import hardware
 from ripo_jax.config import Config
 from ripo_jax.errors import UserError, blamed_on
+from ripo_jax.evaluation import evaluator
+from ripo_jax.evaluation.benchmarks import Benchmarks
+from ripo_jax.evaluation.evaluator import Evaluator
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import weights
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.prompts import Prompts
+from ripo_jax.reporting import trackers
+from ripo_jax.rollout.attempts import Attempter
+from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.stopping import Stop
 from ripo_jax.tasks.grading import Grader
@@ -33,7 +40,13 @@ _log = logging.getLogger(__name__)
 class Setup:
     """Creating one involves no other host."""
 
-    def __init__(self, config: Config, devices: Sequence[jax.Device], revision: str | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        devices: Sequence[jax.Device],
+        revision: str | None = None,
+        reward_source: str | None = None,
+    ) -> None:
         self.config = config
         task, rollout = config.task, config.rollout
         self.files = ModelFiles(config.model.path, revision)
@@ -50,7 +63,13 @@ class Setup:
             _log.warning("rollout.group_size is 1: an objective that compares a prompt's answers will learn nothing.")
 
         self.prompts = Prompts(task.train, tokenizer, config, rollout.max_prompt_tokens)
+        evaluated = (
+            config if config.eval.every else dataclasses.replace(config, task=dataclasses.replace(task, eval=""))
+        )
+        self.benchmarks = Benchmarks(evaluated, tokenizer, arch.max_positions, (self.files.revision, reward_source))
+        self._overlap = self.benchmarks.report_overlap(self.prompts)
         self._try_objective()
+        trackers.check(config.log.wandb_project)
         _log.info(
             "%s: %.4gM parameters in %s, on %d × %s. Attention: %s for training, %s for decoding.",
             *(config.model.path, weights.count(arch) / 1e6, layout.dtype, len(devices), devices[0].device_kind),
@@ -71,6 +90,8 @@ class Setup:
             "model_location": self.files.location,
             "data_fingerprint": self.prompts.fingerprint(),
             "data": self.prompts.counts,
+            "eval_fingerprints": self.benchmarks.fingerprints,
+            "shared_with_training": self._overlap,
             "sizes": {
                 "mesh": layout.shape,
                 "sampler": dataclasses.asdict(layout.sizes),
@@ -83,7 +104,18 @@ class Setup:
 
     def collector(self, grader: Grader, stop: Stop) -> Collector:
         sampler = self.layout.sampler(self.mesh, self.sampling)
-        return Collector(self.config, self.layout.objective, self.prompts, self.tokenizer, sampler, grader, stop)
+        attempt = self._attempter(sampler, grader, stop, self.config.rollout.max_new_tokens)
+        return Collector(self.config, self.layout.objective, self.prompts, attempt)
+
+    def evaluator(self, grader: Grader, stop: Stop, run: epath.Path) -> Evaluator:
+        config, layout, benchmarks = self.config, self.layout, self.benchmarks
+        sampler = evaluator.sampler(
+            config, benchmarks, self.tokenizer, self.arch, self.mesh, layout.dtype, layout.resident
+        )
+        return Evaluator(config, benchmarks, self._attempter(sampler, grader, stop, benchmarks.max_new_tokens), run)
+
+    def _attempter(self, sampler: Sampler, grader: Grader, stop: Stop, limit: int) -> Attempter:
+        return Attempter(sampler, self.tokenizer, grader, stop, limit, self.config.task.require_finished)
 
     def load(self, saved: Checkpoint | None, objective_state: bool = True) -> tuple[Updater, RunState]:
         """The state from a checkpoint; without one, or for what it lacks, from the model's own weights.

@@ -1,0 +1,129 @@
+"""Samples a model on the benchmarks, keeping every sample, and goes on from what an interrupted evaluation left."""
+
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from ripo_jax import hardware
+from ripo_jax.config import Config
+from ripo_jax.evaluation.benchmarks import Benchmarks
+from ripo_jax.evaluation.samples import Store, brief
+from ripo_jax.models import backends
+from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.transformer import Transformer
+from ripo_jax.prompts import Prompt, Prompts
+from ripo_jax.rollout import sizes
+from ripo_jax.rollout.attempts import Attempt, Attempter
+from ripo_jax.rollout.sampler import Sampler
+from ripo_jax.rollout.sampling import Sampling
+from ripo_jax.stopwatch import Stopwatch
+from ripo_jax.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+# Samples are stored after this many times the slots. More would lose less time to the longest answers, and more work
+# to an interruption.
+_FILLINGS = 4
+
+
+def sampler(
+    config: Config,
+    benchmarks: Benchmarks,
+    tokenizer: Tokenizer,
+    arch: Architecture,
+    mesh: Mesh,
+    dtype: DTypeLike,
+    resident: float,
+) -> Sampler:
+    """One with evaluation's settings, beside `resident` bytes on each device."""
+    rollout, machines, cached = config.rollout, hardware.present([*mesh.devices.flat]), config.rollout.cache_tokens
+    chosen = sizes.choose(
+        arch,
+        machines,
+        dtype,
+        answers=config.eval.samples * max(sum(map(len, benchmarks.sources)), 1),
+        max_tokens=benchmarks.max_tokens,
+        resident=resident,
+        slots=rollout.slots,
+        tensor=rollout.tensor,
+        cache_tokens=cached and max(cached, benchmarks.max_tokens),
+    )
+    sampling = Sampling(tokenizer.size, tokenizer.stop_ids, config.eval.temperature, config.eval.top_p)
+    attention = backends.choose("rollout", rollout.attention, machines.chip, arch.head_dim, dtype)
+    return Sampler(arch, mesh, dtype, sampling, chosen, attention)
+
+
+class Evaluator:
+    """It changes nothing that training uses. Every host makes the same calls."""
+
+    def __init__(self, config: Config, benchmarks: Benchmarks, attempt: Attempter, run: epath.Path) -> None:
+        self._benchmarks, self._attempt, self._store = benchmarks, attempt, Store(run)
+        self._samples, self._every = config.eval.samples, config.eval.every
+        # Training's steps count from 1. Every checkpoint gets the same draws, which sharpens their comparison.
+        self._key = jax.random.fold_in(jax.random.key(config.seed), 0)
+
+    def is_due(self, step: int, last: bool) -> bool:
+        """During training: before the first step, every `eval.every`, and after the last."""
+        return bool(self._every and self._benchmarks.sources) and (last or step % self._every == 0)
+
+    def results(self, step: int | None = None) -> list[dict[str, Any]]:
+        """The stored lines that have these benchmarks and settings, of one step or of all."""
+        return [
+            row
+            for row in self._store.results()
+            if step in (None, row["step"])
+            and any(row["file"] == self._benchmarks.file(source, row["step"]) for source in self._benchmarks.sources)
+        ]
+
+    def missing(self, step: int) -> list[Prompts]:
+        done = {row["source"] for row in self.results(step)}
+        return [source for source in self._benchmarks.sources if source.name not in done]
+
+    def evaluate(self, model: Transformer, step: int) -> list[dict[str, Any]]:
+        """Completes the step's lines in `eval.jsonl`, and returns the new ones. The sources share the sampler."""
+        if not self.missing(step):
+            return []
+        with self._store.locked(step):
+            files = {source: self._benchmarks.file(source, step) for source in self.missing(step)}
+            found = {source: self._store.resume(file, self._samples) for source, file in files.items()}
+            todo = [(s, prompt) for s in files for prompt in s if prompt.number >= len(found[s]) // self._samples]
+            size = max(_FILLINGS * self._attempt.sampler.slots // self._samples, 1)
+            for first in range(0, len(todo), size):
+                _log.info("Evaluating step %d: %d problems to go.", step, len(todo) - first)
+                for source, rows in self._sample(model, todo[first : first + size]).items():
+                    self._store.append(files[source], rows)
+                    found[source] += brief(rows)
+            results = [self._benchmarks.result(source, step, samples) for source, samples in found.items()]
+            self._store.append("eval.jsonl", results)
+        _log.info("Step %d: %s.", step, ", ".join(f"{row['source']} {row['avg']:.3f}" for row in results))
+        return results
+
+    def _sample(self, model: Transformer, part: list[tuple[Prompts, Prompt]]) -> dict[Prompts, list[dict[str, Any]]]:
+        # A sample's draws follow from its source, problem and index, whatever else is evaluated beside it.
+        starts = [int(self._benchmarks.fingerprints[s.name][:7], 16) + p.number * self._samples for s, p in part]
+        draws = np.add.outer(starts, np.arange(self._samples))
+        groups = self._attempt(model, [prompt for _, prompt in part], self._samples, self._key, Stopwatch(), draws)
+        rows: dict[Prompts, list[dict[str, Any]]] = {}
+        for (source, prompt), group in zip(part, groups, strict=True):
+            rows.setdefault(source, []).extend(_row(prompt, g, attempt) for g, attempt in enumerate(group))
+        return rows
+
+
+def _row(prompt: Prompt, index: int, attempt: Attempt) -> dict[str, Any]:
+    return {
+        "problem": prompt.number,
+        "sample": index,
+        "prompt": prompt.text,
+        "response": attempt.response,
+        "answer": prompt.problem.answer,
+        "answer_format": prompt.problem.answer_format,
+        "extra": prompt.problem.extra,
+        "reward": attempt.grade.reward,
+        "status": attempt.grade.status,
+        "length": int(attempt.answer.sampled.sum()),
+        "finished": attempt.answer.finished,
+    }

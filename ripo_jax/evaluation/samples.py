@@ -1,0 +1,57 @@
+"""Where an evaluation's samples and results are kept. The first host alone reads and writes them."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from etils import epath
+
+from ripo_jax import hosts, locks, storage
+from ripo_jax.records import as_lines, read_rows
+
+_KEPT_IN_MEMORY = ("problem", "reward", "status", "length", "finished")
+
+
+def brief(samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Without their text."""
+    return [{key: sample[key] for key in _KEPT_IN_MEMORY} for sample in samples]
+
+
+class Store:
+    def __init__(self, run: epath.Path) -> None:
+        self._run = run
+        self._lock: locks.FileLock | locks.Lease | None = None
+
+    @hosts.on_leader
+    def results(self) -> list[dict[str, Any]]:
+        return read_rows(self._run / "eval.jsonl")
+
+    @contextlib.contextmanager
+    def locked(self, step: int) -> Iterator[None]:
+        """One step at a time, so that `eval` can work on a checkpoint while training goes on."""
+        hosts.on_leader(lambda: setattr(self, "_lock", locks.acquire(self._run / "eval" / str(step))))()
+        try:
+            yield
+        finally:
+            if self._lock:
+                self._lock.release()
+
+    @hosts.on_leader
+    def resume(self, file: str, samples: int) -> list[dict[str, Any]]:
+        """The samples of the problems that an earlier attempt completed. A kill may have left part of one more."""
+        path = self._run / file
+        with storage.explained(path):
+            data = path.read_bytes() if path.exists() else b""
+            lines = data.split(b"\n")[:-1]
+            whole = lines[: len(lines) - len(lines) % samples]
+            if sum(len(line) + 1 for line in whole) != len(data):
+                storage.replace(path, b"".join(line + b"\n" for line in whole).decode())
+        return [brief([json.loads(line)])[0] for line in whole]
+
+    @hosts.on_leader
+    def append(self, file: str, rows: Sequence[dict[str, Any]]) -> None:
+        with storage.explained(self._run):
+            if self._lock:
+                self._lock.confirm()
+            storage.append(self._run / file, as_lines(rows).encode())

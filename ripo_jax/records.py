@@ -1,0 +1,47 @@
+"""Reads and writes the files of a run's folder."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from etils import epath
+
+from ripo_jax import storage
+from ripo_jax.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def read_record(run: epath.Path) -> dict[str, Any]:
+    file = run / "config.json"
+    with storage.explained(run):
+        if not file.exists():
+            raise UserError(f"{run} is not the folder of a run: it has no config.json.")
+        data = file.read_bytes()
+    try:
+        record = json.loads(data)
+        newer = record["format_version"] > FORMAT_VERSION and record["config"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is not the record of a run. Choose another folder.") from error
+    if newer:
+        raise UserError(f"{run} was written by a newer ripo_jax. Upgrade to open it.")
+    return record
+
+
+def read_rows(file: epath.Path) -> list[dict[str, Any]]:
+    """A last line that a kill cut short is left out."""
+    return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1] if line.strip()] if file.exists() else []
+
+
+def as_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(_finite(row), ensure_ascii=False, default=str) + "\n" for row in rows)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
