@@ -9,7 +9,7 @@ import jax
 from etils import epath
 
 from ripo_jax import hardware, hosts, locks, storage
-from ripo_jax.config import Config
+from ripo_jax.config import Config, Log
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import backends, comparisons
 from ripo_jax.training import loop
@@ -33,7 +33,8 @@ def run(config: Config, workdir: str) -> Iterator[Finding]:
         yield from _kernels(layout)
         yield from _one_step(layout, folder)
     finally:
-        hosts.on_leader(storage.remove)(folder)
+        if hosts.is_leader():
+            storage.remove(folder)
 
 
 def _kernels(layout: Layout) -> Iterator[Finding]:
@@ -56,6 +57,8 @@ def _one_step(layout: Layout, folder: epath.Path) -> Iterator[Finding]:
     short = dataclasses.replace(
         config,
         steps=1,
+        eval=dataclasses.replace(config.eval, every=0),
+        log=Log(report=False),
         objective=config.objective | {key: value for key, value in changes.items() if key in config.objective},
         rollout=dataclasses.replace(config.rollout, prompts=config.train.minibatch_prompts, max_new_tokens=tokens),
         train=dataclasses.replace(config.train, mask_truncated=False),

@@ -106,7 +106,7 @@ class Log:
 @dataclasses.dataclass(frozen=True)
 class Mesh:
     data: Count = 1
-    fsdp: Count | None = None  # none: every device that is left
+    fsdp: Count | None = None  # none: every device that is left, as far as that divides the hidden size
     tensor: Count = 1
 
 

@@ -41,14 +41,14 @@ def evaluate(
     hosts.agree(config.flat() | {"--step": step})
     run, devices, stop = storage.path(workdir), devices or jax.devices(), Stop()
     record, step = _locate(config, run, step)
-    machines, mesh = hardware.present(devices), sharding.make_mesh(devices)
-    dtype = compute_type(config, machines.chip)
+    dtype = compute_type(config, hardware.present(devices).chip)
     with contextlib.ExitStack() as stack:
         with hosts.together():
             grader = stack.enter_context(Grader(config.task.grading, config.task.workers))
             files = ModelFiles(record.get("model_location", config.model.path), record.get("model_revision"))
             arch, tokenizer = architecture(config, files.json("config.json", required=True)), Tokenizer(files)
             benchmarks = Benchmarks(config, tokenizer, arch.max_positions, (files.revision, grader.source))
+            mesh = sharding.make_mesh(devices, *sharding.mesh_shape(len(devices), width=arch.embed))
             resident = weights.per_device(arch, mesh) * dtype.itemsize
             sampler = evaluator.sampler(config, benchmarks, tokenizer, arch, mesh, dtype, resident)
             grader.wait_until_ready()

@@ -14,7 +14,7 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from ripo_jax import chat, records, storage
+from ripo_jax import chat, locks, records, storage
 from ripo_jax import config as configs
 from ripo_jax.errors import UserError
 from ripo_jax.hub import ModelFiles
@@ -44,8 +44,7 @@ def export(
     run, folder = storage.path(workdir), storage.path(out)
     record, saved = records.read_record(run), checkpoints.find(run, step)
     with storage.explained(folder):
-        if (present := storage.names(folder)) and _UNFINISHED not in present:
-            raise UserError(f"--out={folder} is not empty. Choose a new folder.")
+        _leftovers(folder)
     files = ModelFiles(model or record["model_location"], record["model_revision"])
     settings, tokenizer = files.json("config.json", required=True), Tokenizer(files)
     arch = architecture(configs.check(record["config"]), settings)
@@ -53,10 +52,9 @@ def export(
     with contextlib.ExitStack() as stack:
         base = stack.enter_context(weights.tensors_of(files, arch)) if arch.lora_rank else {}
         stack.enter_context(storage.explained(folder))
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in present:
-            if name.startswith("model") and ".safetensors" in name:  # what an interrupted export left
-                (folder / name).unlink()
+        stack.callback(locks.acquire(folder).release)  # every host of a pod may be running this
+        for name in _leftovers(folder):
+            (folder / name).unlink()
         storage.replace(folder / _UNFINISHED, "")
         _write_weights(folder, arch, jnp.dtype(dtype), lambda name: _tensors(arch, name, saved, base))
         for name in _COPIED:
@@ -69,6 +67,14 @@ def export(
         _write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
         (folder / _UNFINISHED).unlink()
     return saved.progress.step
+
+
+def _leftovers(folder: epath.Path) -> list[str]:
+    """The weights that an interrupted export left. Any other folder that holds something is refused."""
+    present = set(storage.names(folder)) - {".lock", ".lease"}
+    if present and _UNFINISHED not in present:
+        raise UserError(f"--out={folder} is not empty. Choose a new folder.")
+    return [name for name in present if name.startswith("model") and ".safetensors" in name]
 
 
 def _tensors(

@@ -66,7 +66,7 @@ def gather(work: Callable[[], T]) -> list[T]:
     for host, (_, failure) in enumerate(outcomes):
         if failure:
             failure = UserError(f"On host {host}: {failure}") if host and isinstance(failure, UserError) else failure
-            failure.on_every_host = True
+            vars(failure)["on_every_host"] = True
             raise failure
     return [result for result, _ in outcomes]
 

@@ -54,7 +54,10 @@ class Lease:
             _log.info("%s was not released. Waiting %g s to see whether its run is alive.", folder, LEASE_SECONDS)
             for _ in range(40):
                 time.sleep(LEASE_SECONDS / 40)
-                if self._store.read("").result().stamp.generation != found.stamp.generation:
+                before, found = found, self._store.read("").result()
+                if not found.value:
+                    break
+                if found.stamp.generation != before.stamp.generation:
                     raise _taken(folder)
         self._write(self._name, found)
         threading.Thread(target=self._keep, daemon=True).start()

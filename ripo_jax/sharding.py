@@ -25,9 +25,12 @@ RULES: dict[str, tuple[str, ...]] = {
 _AUTO = (AxisType.Auto,) * len(MESH_AXES)
 
 
-def mesh_shape(devices: int, data: int = 1, fsdp: int | None = None, tensor: int = 1) -> tuple[int, int, int]:
-    """Unless given, `fsdp` takes every device that is left."""
-    shape = (data, fsdp or max(devices // (data * tensor), 1), tensor)
+def mesh_shape(
+    devices: int, data: int = 1, fsdp: int | None = None, tensor: int = 1, width: int = 0
+) -> tuple[int, int, int]:
+    """Unless given, `fsdp` takes every device that is left, as far as it divides the model's `width`."""
+    left = max(devices // (data * tensor), 1)
+    shape = (data, fsdp, tensor) if fsdp else (data * left // math.gcd(left, width), math.gcd(left, width), tensor)
     if math.prod(shape) != devices:
         raise UserError(
             f"mesh.data × mesh.fsdp × mesh.tensor is {' × '.join(map(str, shape))}, "

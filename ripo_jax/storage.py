@@ -5,9 +5,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import fsspec.config
 from etils import epath
 
 from ripo_jax.errors import UserError
+
+# Other hosts and other runs write to the bucket too, so a listing must never be remembered.
+fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
 
 
 def path(text: str | os.PathLike[str]) -> epath.Path:

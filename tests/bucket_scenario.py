@@ -8,6 +8,7 @@ import signal
 import socket
 import struct
 import sys
+import threading
 import time
 
 import bucket
@@ -18,15 +19,15 @@ import pytest
 import safetensors.numpy
 import tiny
 
-from ripo_jax import export, storage
+from ripo_jax import export, locks, storage
 from ripo_jax.errors import UserError
-from ripo_jax.training import locks, loop
+from ripo_jax.training import loop
 
 # Without this client orbax asks the JSON API what kind of bucket it has, and not Google's gRPC endpoint.
 PREPARE = """
 import sys
 sys.modules["google.cloud.storage_control_v2"] = None
-from ripo_jax.training import locks
+from ripo_jax import locks
 locks.LEASE_SECONDS = 2.0
 """
 
@@ -45,11 +46,18 @@ def leases(server):
     taker.confirm()
     taker.release()
     assert server.objects["leased/.lease"][1] == b""
+    threading.Timer(locks.LEASE_SECONDS / 8, locks.acquire(folder).release).start()
+    locks.acquire(folder).release()
+
+    assert storage.names(folder) == [".lease"]
+    server.put("leased/written_by_another", b"")
+    assert len(storage.names(folder)) == 2
 
 
 def training(server, model, folder):
     run, one = "gs://bucket/runs/a", jax.devices()[:1]
-    config = tiny.run_config(model, folder, steps=4, checkpoint__every=1, checkpoint__keep=1)
+    evaluated = {"task__eval": str(folder / "problems.jsonl"), "eval__samples": 1, "eval__every": 2}
+    config = tiny.run_config(model, folder, steps=4, checkpoint__every=1, checkpoint__keep=1, **evaluated)
     with pytest.raises(UserError, match="Cannot use gs://absent/run"):
         loop.train(config, "gs://absent/run", one)
 
@@ -67,6 +75,8 @@ def training(server, model, folder):
     assert saved() == ["4"], saved()
     assert [json.loads(line)["step"] for line in server.objects["runs/a/metrics.jsonl"][1].splitlines()] == [1, 2, 3, 4]
     assert server.objects["runs/a/rollouts/4.jsonl"][1] == (folder / "local/rollouts/4.jsonl").read_bytes()
+    assert server.objects["runs/a/eval.jsonl"][1] == (folder / "local/eval.jsonl").read_bytes()
+    assert any(name.startswith("runs/a/superseded/") and name.endswith("rollouts/3.jsonl") for name in server.objects)
 
     export.export(run, "gs://bucket/out", dtype="float32")
     export.export(folder / "local", folder / "out", dtype="float32")

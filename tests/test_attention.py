@@ -40,7 +40,7 @@ def hopper(monkeypatch):
 
 
 def test_hopper_packed(hopper):
-    assert_small(comparisons.packed_errors(backends.HOPPER_PACKED, 2, 1, 64, length=384))
+    assert_small(comparisons.packed_errors(backends.HOPPER_PACKED, 4, 2, 128, length=384))
 
 
 def test_hopper_paged(hopper):

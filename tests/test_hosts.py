@@ -73,8 +73,9 @@ MISTAKES = """
 import json, jax
 from ripo_jax import config_files, hosts
 from ripo_jax.errors import UserError
-from ripo_jax.training import loop
+from ripo_jax.training import loop, run_folder
 
+run_folder.VISIBLE_WITHIN_SECONDS = 0
 hosts.join()
 me, shared = jax.process_index(), {shared!r}
 for workdir, keys in [
@@ -83,6 +84,7 @@ for workdir, keys in [
     (shared, {{"task.train": "differs.jsonl"}}),
     ("not_shared", {{}}),
     (shared, {{}}),
+    (shared, {{"steps": "3"}}),
 ]:
     try:
         print("Outcome", json.dumps(len(loop.train(config_files.load({config!r}, keys), workdir))))
@@ -95,6 +97,8 @@ def test_under_slurm_one_host_s_mistake_stops_both_and_an_idle_host_holds_no_one
     config = processes.config_flag(
         settings(
             "ppo",
+            model__lora_rank=2,
+            objective__kl_coef=0.1,
             rollout__prompts=1,
             train__minibatch_prompts=1,
             rollout__group_size=1,
@@ -125,6 +129,7 @@ def test_under_slurm_one_host_s_mistake_stops_both_and_an_idle_host_holds_no_one
         "differ in data_fingerprint",
         "Not every host sees",
         "Outcome 2",
+        "Outcome 3",
     ]
     for own in outcomes:
         assert all(part in line for part, line in zip(expected, own, strict=True)), own

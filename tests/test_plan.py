@@ -41,6 +41,12 @@ def test_the_figures_follow_from_the_model_s_shape(plan):
     assert dense < figures["least_seconds"]["update"] < 1.3 * dense
 
 
+def test_devices_that_do_not_divide_the_hidden_size_go_to_data(plan):
+    assert plan("Qwen3-8B", "--devices=h100:24")["mesh"] == {"data": 3, "fsdp": 8, "tensor": 1}
+    with pytest.raises(SystemExit, match="must divide the model's hidden size"):
+        plan("Qwen3-8B", "--devices=h100:24", "--config.mesh.fsdp=24")
+
+
 def test_8b_fits_one_gpu_only_with_lora(plan, capsys):
     cli.main(flags("Qwen3-8B", "--devices=h100:1"))
     assert "does NOT fit" in (text := capsys.readouterr().out) and "none fits" in text

@@ -1,8 +1,10 @@
 """Signals, kills, other devices, timers and branches."""
 
 import json
+import os
 import shutil
 import signal
+import threading
 
 import chex
 import jax
@@ -14,8 +16,9 @@ import tiny
 
 from ripo_jax import storage
 from ripo_jax.errors import Stopped, UserError
-from ripo_jax.training import loop
+from ripo_jax.training import checkpoints, loop
 from ripo_jax.training.checkpoints import find
+from ripo_jax.training.experience import Collector
 from ripo_jax.training.optimizer import Optimizer
 from ripo_jax.training.setup import Setup
 
@@ -119,3 +122,37 @@ def test_a_branch_goes_on_from_its_parent_under_new_settings(settings, tmp_path)
     after = loop.train(settings("ppo", steps=4, **frozen), child, ONE, origin)
     assert after[:2] == before[:2] and ["value_loss" in row for row in after] == [False, False, True, True]
     assert json.loads((child / "config.json").read_text())["branched_from"] == [str(parent), 2]
+
+
+def test_a_checkpoint_that_cannot_be_deleted_or_is_a_link_stops_nothing(settings, tmp_path, monkeypatch):
+    run, keep = tmp_path / "run", {"checkpoint__every": 1, "checkpoint__keep": 1}
+    loop.train(settings(steps=1, **keep), run, ONE)
+    (run / "checkpoints/1").symlink_to((run / "checkpoints/1").rename(tmp_path / "archived"))
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "remove", os.rmdir)  # which fails, as the folder is not empty
+        loop.train(settings(steps=3, **keep), run, ONE)
+    assert saved(run) == ["1", "2", "2.unfinished", "3"]
+    loop.train(settings(steps=4, **keep), run, ONE)
+    assert saved(run) == ["1", "4"] and (tmp_path / "archived/commit_success.txt").exists()
+
+
+def test_a_save_runs_behind_sampling_and_holds_little_on_the_host(settings, tmp_path, monkeypatch):
+    sampled, in_memory, sizes = threading.Event(), set(), []
+    collect = Collector.collect
+
+    def take(self, key):
+        assert sampled.wait(60)  # a save that held the run up would wait here in vain
+        in_memory.add(key)
+        sizes.append(len(in_memory))
+
+    def sample(self, model, position, *rest):
+        if position:
+            sampled.set()
+        return collect(self, model, position, *rest)
+
+    monkeypatch.setattr(Collector, "collect", sample)
+    monkeypatch.setattr(checkpoints, "_IN_MEMORY_GB", 2e-5)  # a little over the largest array
+    monkeypatch.setattr(checkpoints._InBackground, "on_transfer_end", take)
+    monkeypatch.setattr(checkpoints._InBackground, "on_write_end", lambda self, key: in_memory.discard(key))
+    loop.train(settings(checkpoint__every=1), tmp_path / "run", ONE)
+    assert len(sizes) == 2 * (3 * 14 + 1) and max(sizes) < 20

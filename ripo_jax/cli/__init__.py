@@ -23,19 +23,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         module = importlib.import_module(f"ripo_jax.cli.{_MODULES.get(given.command, 'commands')}")
         getattr(module, given.command)(given)
     except UserError as error:
-        sys.exit(f"Error: {error}")
+        _leave(error, f"Error: {error}")
     except Stopped as stop:
-        print("Stopped, with every finished step saved. The same command goes on from there.", file=sys.stderr)
-        sys.exit(128 + stop.args[0])
-    except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
-        sys.exit(128 + signal.SIGINT)
+        _leave(stop, "Stopped, with all finished work saved. The same command goes on from there.", 128 + stop.args[0])
+    except KeyboardInterrupt as error:
+        _leave(error, "Interrupted. The same command goes on from the last checkpoint.", 128 + signal.SIGINT)
     except Exception as error:
-        message = _out_of_memory(error) or traceback.format_exc().rstrip()
-        if "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
-            print(message, file=sys.stderr, flush=True)
-            os._exit(1)  # an orderly exit would wait for hosts that are waiting for this one
+        _leave(error, _out_of_memory(error) or traceback.format_exc().rstrip())
+
+
+def _leave(cause: BaseException, message: str, status: int = 1) -> None:
+    distributed = "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+    alone = distributed and not hasattr(cause, "on_every_host")
+    if status == 1 and not alone:
         sys.exit(message)
+    print(message, file=sys.stderr, flush=True)
+    # An orderly exit would wait for hosts that are waiting for this one.
+    (os._exit if alone else sys.exit)(status)
 
 
 def _out_of_memory(error: Exception) -> str | None:

@@ -93,6 +93,8 @@ def _start(given: Namespace) -> config.Config:
         in_bucket = given.command == "train" and (given.workdir or "").startswith("gs://")
         cache = f"{given.workdir.rstrip('/')}/xla" if in_bucket else str(home / "ripo_jax" / "xla")
         jax.config.update("jax_compilation_cache_dir", cache)
+    if "://" in jax.config.values["jax_compilation_cache_dir"]:  # XLA would put its own there too, and cannot
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     hosts.join(given.coordinator, given.processes, given.process_id)
     if not hosts.is_leader():
         logging.getLogger("ripo_jax").setLevel(logging.ERROR)

@@ -58,6 +58,7 @@ def plan(config: configs.Config, devices: str | None, median: int | None, compil
             "replicas": replicas,
             "tensor": sizes.tensor,
             "slots": replicas * sizes.slots,
+            "typical_answers": replicas * min(int(tokens // _mean_context(prompts, answers)), sizes.slots),
             "full_length_answers": replicas * min(tokens // sizes.max_tokens, sizes.slots),
         },
         "row_lengths": {length: layout.compute.remat(length) for length in layout.packer.lengths},
@@ -96,6 +97,11 @@ def _padding(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> float:
     return 1 - used / total
 
 
+def _mean_context(prompts: np.ndarray, answers: np.ndarray) -> float:
+    """The cache that an answer takes, over all decode steps."""
+    return costs.cached_tokens_read(prompts, answers) / answers.sum()
+
+
 def _least_seconds(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> dict[str, float] | None:
     """At the vendor's peak speeds, with every group mixed, and with no time for padding or communication."""
     chip, arch, sizes, devices = layout.machines.chip, layout.arch, layout.sizes, layout.machines.devices
@@ -104,10 +110,10 @@ def _least_seconds(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> 
     forward = costs.forward_flops(arch, prompts, answers) / (devices * chip.flops)
     # A replica reads its weights once for each decode step, and each answer's cache at every step of that answer.
     replicas, weight_bytes = devices // sizes.tensor, costs.weights_read(arch) * layout.dtype.itemsize / sizes.tensor
-    steps = max(answers.max(), answers.sum() / (replicas * sizes.slots))
-    cache_bytes = costs.cached_tokens_read(prompts, answers) * token_bytes(arch, layout.dtype, sizes.tensor)
-    mean_replica = answers.sum() / (replicas * sizes.slots) * weight_bytes + cache_bytes / replicas
-    rollout = max(forward, max(steps * weight_bytes, mean_replica) / chip.bandwidth)
+    cached = costs.cached_tokens_read(prompts, answers) / replicas
+    steps = max(answers.sum() / (replicas * sizes.slots), cached / (sizes.pages * sizes.page_size))
+    mean_replica = steps * weight_bytes + cached * token_bytes(arch, layout.dtype, sizes.tensor)
+    rollout = max(forward, max(answers.max() * weight_bytes, mean_replica) / chip.bandwidth)
     gradient = 2 if arch.lora_rank else 3
     passes = gradient + layout.recompute_old + layout.objective.needs_reference + layout.has_critic * gradient
     return {"rollout": float(rollout), "update": passes * forward}

@@ -15,13 +15,14 @@ def text(plan: dict[str, Any]) -> str:
         "",
         *_memory(plan),
         "",
-        f"Sampler: {sampler['replicas']} replicas of {sampler['tensor']} device(s) decode {sampler['slots']} answers "
-        f"at once, or {sampler['full_length_answers']} of full length",
+        f"Sampler: {sampler['replicas']} replicas of {sampler['tensor']} device(s), with {sampler['slots']} slots and "
+        f"cache for {sampler['full_length_answers']} answers of full length",
         "Row lengths, with their recomputation: " + ", ".join(f"{n} {how}" for n, how in plan["row_lengths"].items()),
         f"Checkpoint: {plan['checkpoint_bytes'] / GIB:.3g} GiB",
         "",
         f"With prompts of {assumed['prompt']} tokens, and answers with a median of {assumed['median']} and a mean of "
         f"{assumed['mean']:.0f}:",
+        f"  about {sampler['typical_answers']} answers are decoded at once",
         f"  {plan['padding_share']:.0%} of the update's rows is padding",
     ]
     if seconds := plan["least_seconds"]:

@@ -30,7 +30,7 @@ def of_step(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 def of_evaluation(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    scalars = {}
+    scalars: dict[str, float] = {}
     for row in rows:
         values = {key: row[key] for key in ("avg", "length_mean", "truncated_share", "no_answer_share")}
         values |= {f"pass@{k}": value for k, value in row["pass_at"].items()}

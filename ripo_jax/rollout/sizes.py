@@ -14,6 +14,7 @@ from ripo_jax.models.attention import spread_kv_heads
 from ripo_jax.rollout.scheduler import fewest_pages, pages_for
 
 _CPU_CACHE_BYTES = 2**31
+_TPU_TABLE_ENTRIES = 2**17  # the paged kernel keeps all page tables in 1 MiB of scalar memory; this is half
 _FILL = 0.85  # of an accelerator's memory; the rest is for the programs' temporaries, and for fragmentation
 
 
@@ -76,6 +77,8 @@ def choose(
 
     page_size = 64 if memory else 16
     fewest = fewest_pages(max_tokens, page_size)
+    if machines.chip.platform == "tpu":
+        slots = min(slots, max(_TPU_TABLE_ENTRIES // fewest, 1))
     if cache_tokens is None:
         room = _FILL * memory - resident - copy(tensor) if memory else _CPU_CACHE_BYTES / per_host
         pages = max(fewest, int(room // (page_size * token_bytes(arch, dtype, tensor))))

@@ -11,13 +11,14 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from orbax.checkpoint.experimental.v1.options import SerializationStatusCallback, TransferPriority
 
 from ripo_jax import config, hosts, storage
 from ripo_jax.errors import UserError
@@ -27,6 +28,8 @@ _log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _MARKER = "commit_success.txt"
 _NOTE = ".unfinished"
+_IN_MEMORY_GB = 2  # of each item while it is saved, or one array if that is larger
+_READING_GB = 32  # orbax refuses an array whose part on one host is larger than this
 
 
 class Checkpoint:
@@ -66,7 +69,7 @@ class Checkpoint:
     def _item(self, item: str, like: Any) -> Any:
         with (
             self._explained(),
-            ocp.Checkpointer(ocp.StandardCheckpointHandler(restore_concurrent_gb=_host_gb())) as reader,
+            ocp.Checkpointer(ocp.StandardCheckpointHandler(restore_concurrent_gb=_READING_GB)) as reader,
         ):
             return reader.restore(self.path / item, args=ocp.args.StandardRestore(like))
 
@@ -102,17 +105,25 @@ def find(run: epath.Path, step: int | None = None) -> Checkpoint:
 class Checkpoints:
     """Writes a run's checkpoints and deletes its old ones. Every host makes the same calls, under the run's lock."""
 
-    def __init__(self, folder: epath.Path, settings: config.Checkpoint, milestones: Sequence[int] = ()) -> None:
+    def __init__(
+        self, folder: epath.Path, settings: config.Checkpoint, milestones: Sequence[int], confirm: Callable[[], None]
+    ) -> None:
+        """`confirm` raises on the first host if the lock is lost."""
+        self._confirm = confirm
         self._folder, self._settings, self._milestones = folder, settings, milestones
         self.latest = self._recover()  # 0 if there is none
         self._saved_at = time.monotonic()
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
-        arrays = ocp.PyTreeCheckpointHandler(save_device_host_concurrent_gb=_host_gb())
+        types = ocp.type_handlers.create_type_handler_registry(
+            (jax.Array, ocp.type_handlers.ArrayHandler(callback=_InBackground())),
+            (np.ndarray, ocp.type_handlers.NumpyHandler()),
+        )
+        arrays = ocp.PyTreeCheckpointHandler(save_device_host_concurrent_gb=_IN_MEMORY_GB, type_handler_registry=types)
         handlers.add(None, ocp.args.PyTreeSave, arrays)
         handlers.add(None, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
         self._writer = ocp.AsyncCheckpointer(
             ocp.CompositeCheckpointHandler(handler_registry=handlers),
-            async_options=ocp.options.AsyncOptions(timeout_secs=3600),
+            async_options=ocp.options.AsyncOptions(timeout_secs=3600, post_finalization_callback=confirm),
         )
         self._background = concurrent.futures.ThreadPoolExecutor(1)
         self._pending = self._background.submit(lambda: None)
@@ -124,7 +135,7 @@ class Checkpoints:
         return by_timer or any(period and step % period == 0 for period in (every, milestone))
 
     def save(self, state: RunState, progress: Progress) -> None:
-        """Returns once the arrays have left the devices; the files are written in the background."""
+        """Returns at once. The arrays pass through the host a few at a time, so `wait` before consuming them."""
         if progress.step <= self.latest:
             return
         self.wait()
@@ -144,6 +155,7 @@ class Checkpoints:
 
     def _note(self, step: int) -> None:
         with storage.explained(self._folder):
+            self._confirm()
             self._folder.mkdir(exist_ok=True)
             (self._folder / f"{step}{_NOTE}").write_bytes(b"")
 
@@ -154,19 +166,22 @@ class Checkpoints:
             return
         _log.info("Saved step %d in %.1f s.", self.latest, time.monotonic() - self._saved_at)
         for step in steps(self._folder)[: -self._settings.keep]:
-            if not any(step % period == 0 for period in self._milestones):
-                self._note(step)
-                (self._folder / str(step) / _MARKER).unlink()
+            path = self._folder / str(step)
+            if not any(step % period == 0 for period in self._milestones) and not os.path.islink(path):  # noqa: PTH114
+                with _only_warning(path):
+                    self._note(step)
+                    (path / _MARKER).unlink()
         self._clear()
 
     def _clear(self) -> None:
         names = storage.names(self._folder)
         for step in (name.removesuffix(_NOTE) for name in names if name.endswith(_NOTE)):
-            for name in names:
-                draft = name.startswith(f"{step}.orbax-checkpoint-tmp")
-                if draft or (name == step and not (self._folder / step / _MARKER).exists()):
-                    storage.remove(self._folder / name)
-            (self._folder / f"{step}{_NOTE}").unlink()
+            with _only_warning(self._folder / step):
+                for name in names:
+                    draft = name.startswith(f"{step}.orbax-checkpoint-tmp")
+                    if draft or (name == step and not (self._folder / step / _MARKER).exists()):
+                        storage.remove(self._folder / name)
+                (self._folder / f"{step}{_NOTE}").unlink()
 
     @hosts.on_leader
     def _recover(self) -> int:
@@ -188,9 +203,21 @@ class Checkpoints:
         self._writer.close()
 
 
-def _host_gb() -> int:
-    """How much of the state may be in a host's memory at a time: a third of that memory."""
-    return max(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3 // 10**9, 1)
+@contextlib.contextmanager
+def _only_warning(path: epath.Path) -> Iterator[None]:
+    """What cannot be deleted must not stop the run, or its next save."""
+    try:
+        with storage.explained(path):
+            yield
+    except UserError as error:
+        _log.warning("An old checkpoint stays for now. %s", error)
+
+
+class _InBackground(SerializationStatusCallback):
+    """By default orbax copies all arrays to the host at once, whatever its limit."""
+
+    def key_priority(self, keypath: Any) -> TransferPriority:
+        return TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
 
 
 def _by_name(state: RunState) -> dict[str, Any]:

@@ -34,19 +34,16 @@ class Run:
 
     def load(self) -> tuple[Updater, RunState, Progress]:
         folder, parent, step = self.folder, self.parent, self.checkpoints.latest
-        saved = parent.checkpoint if parent else checkpoints.find(folder.path, step) if step else None
+        folder.begin(parent.checkpoint.progress.step if parent else step, self.facts, parent)
+        with hosts.together():
+            saved = parent.checkpoint if parent else checkpoints.find(folder.path, step) if step else None
         progress = parent.progress(self.facts) if parent else saved.progress if saved else Progress()
-        folder.begin(progress.step, self.facts, parent)
         _log.info("%s in %s.", f"Resuming after step {step}" if step else "Starting", folder.path)
         if not saved or self.setup.arch.lora_rank or self.setup.layout.objective.needs_reference:
             hosts.gather(lambda: weights.verify(self.setup.files, self.setup.arch))  # one host's download may fail
         updater, state = self.setup.load(saved, not parent or parent.passes_objective_state(self.facts))
-        self.save(state, progress)  # so that a branch no longer needs its parent
+        self.checkpoints.save(state, progress)  # so that a branch no longer needs its parent
         return updater, state, progress
-
-    def save(self, state: RunState, progress: Progress) -> None:
-        self.folder.confirm()
-        self.checkpoints.save(state, progress)
 
     @contextlib.contextmanager
     def saving_if_stopped(self, state: RunState, progress: Progress) -> Iterator[None]:
@@ -54,7 +51,7 @@ class Run:
         try:
             yield
         except (UserError, Stopped):
-            self.save(state, progress)
+            self.checkpoints.save(state, progress)
             self.checkpoints.wait()
             raise
 
@@ -78,7 +75,8 @@ def opened(
         hosts.agree(facts | {"model_location": None})
         with folder:
             folder.check(facts)
-            with checkpoints.Checkpoints(folder.path / "checkpoints", config.checkpoint, folder.milestones) as saves:
+            place = folder.path / "checkpoints"
+            with checkpoints.Checkpoints(place, config.checkpoint, folder.milestones, folder.confirm) as saves:
                 yield Run(setup, grader, folder, saves, facts, None if saves.latest else parent)
 
 

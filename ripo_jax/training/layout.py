@@ -47,7 +47,9 @@ class Layout:
     def __init__(self, config: Config, arch: Architecture, machines: Machines) -> None:
         self.config, self.arch, self.machines = config, arch, machines
         rollout, chip = config.rollout, machines.chip
-        self.shape = sharding.mesh_shape(machines.devices, config.mesh.data, config.mesh.fsdp, config.mesh.tensor)
+        self.shape = sharding.mesh_shape(
+            machines.devices, config.mesh.data, config.mesh.fsdp, config.mesh.tensor, arch.embed
+        )
         self.dtype = compute_type(config, chip)
         self.objective = objectives.make(**config.objective)
         self.has_critic = isinstance(self.objective, Clipped) and self.objective.advantage == "gae"
@@ -78,6 +80,10 @@ class Layout:
             raise UserError(
                 f"rollout.max_prompt_tokens + rollout.max_new_tokens is {longest}, "
                 f"but the model's context is {self.arch.max_positions} tokens."
+            )
+        if self.arch.embed % self.shape[1]:
+            raise UserError(
+                f"mesh.fsdp is {self.shape[1]}, but must divide the model's hidden size, {self.arch.embed}."
             )
         answers, rows = self.config.train.minibatch_prompts * rollout.group_size, self.shape[0] * self.shape[1]
         if answers < rows:

@@ -52,7 +52,7 @@ def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop) ->
             last, step = progress.step >= config.steps, progress.step + 1
             evaluating = evaluator.is_due(progress.step, last)
             if last or evaluating or run.checkpoints.due(progress.step):
-                run.save(state, progress)
+                run.checkpoints.save(state, progress)
             sampling_key, update_key = jax.random.split(jax.random.fold_in(jax.random.key(config.seed), step))
             with run.saving_if_stopped(state, progress):
                 if evaluating:
@@ -61,9 +61,11 @@ def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop) ->
                     return run.checkpoints.wait()
                 watch = Stopwatch()
                 experience = collector.collect(state.policy.model, progress.position, sampling_key, watch)
+                with watch("saving"):  # a save reads the state while sampling goes on, and the update would consume it
+                    run.checkpoints.wait()
 
             progress = dataclasses.replace(progress, step=step, position=progress.position + len(experience.drawn))
-            with watch("update"):  # it consumes the state, so a request to stop waits for it
+            with watch("update"):  # a request to stop waits for it
                 batch = to_batch(experience.groups, config.rollout.max_new_tokens, config.train.mask_truncated)
                 state, progress, update_metrics = updater.update(state, progress, experience.groups, batch, update_key)
 

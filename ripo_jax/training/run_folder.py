@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -18,6 +19,7 @@ from ripo_jax.reporting import trackers
 from ripo_jax.training.branching import Parent
 
 _log = logging.getLogger(__name__)
+VISIBLE_WITHIN_SECONDS = 70  # NFS remembers for up to a minute that a folder did not exist
 _FIXED_FACTS = {
     "data_fingerprint": "The problems of task.train, or their tokens, have",
     "objective_source": "The objective's file, whose text is in config.json, has",
@@ -72,8 +74,14 @@ class RunFolder:
     def begin(self, step: int, facts: Mapping[str, Any], parent: Parent | None = None) -> None:
         """Writes the record, and makes way for the steps after `step`. A branch inherits the results up to there."""
         self._prepare(step, facts, parent)
-        if not all(hosts.gather(lambda: "config.json" in storage.names(self.path))):
+        if not all(hosts.gather(self._is_visible)):
             raise UserError(f"Not every host sees {self.path}. Give --workdir a gs:// path or a shared file system.")
+
+    def _is_visible(self) -> bool:
+        deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
+        while not (visible := "config.json" in storage.names(self.path)) and time.monotonic() < deadline:
+            time.sleep(1)
+        return visible
 
     @hosts.on_leader
     def _prepare(self, step: int, facts: Mapping[str, Any], parent: Parent | None) -> None:
@@ -119,7 +127,7 @@ class RunFolder:
     @hosts.on_leader
     def log(self, metrics: Mapping[str, Any], rollouts: list[dict[str, Any]]) -> None:
         with storage.explained(self.path):
-            self._confirm()
+            self.confirm()
             if rollouts:
                 storage.replace(self.path / "rollouts" / f"{metrics['step']}.jsonl", as_lines(rollouts))
             storage.append(self.path / "metrics.jsonl", as_lines([metrics]).encode())
@@ -145,12 +153,8 @@ class RunFolder:
         """A row per step."""
         return read_rows(self.path / "metrics.jsonl")
 
-    @hosts.on_leader
     def confirm(self) -> None:
-        """Raises if another run has taken the folder over."""
-        self._confirm()
-
-    def _confirm(self) -> None:
+        """Raises, on the first host, if another run has taken the folder over."""
         if self._lock:
             self._lock.confirm()
 
