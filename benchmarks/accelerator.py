@@ -82,7 +82,9 @@ class Bench:
         self.work, self.layout = work, Layout(config, architecture(config, work.model), hardware.present(jax.devices()))
         mesh, sampling = self.layout.mesh(jax.devices()), Sampling(self.layout.arch.vocab, stop_ids=())
         self.sampler, self.updater = self.layout.sampler(mesh, sampling), self.layout.updater(mesh, sampling)
-        self.state = RunState(self.updater.optimizer.init(random_model(weights.abstract(self.layout.arch, mesh))))
+        self.state = RunState(
+            self.updater.optimizer.init(random_model(weights.abstract(self.layout.arch, mesh, self.layout.dtype)))
+        )
 
     def generate(self, lengths: np.ndarray) -> list[list[Answer]]:
         prompts = self.work.prompt_ids().tolist()

@@ -25,6 +25,12 @@ from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.rollout.scheduler import Draft, Plan, Prompt, Scheduler, pages_for
 from ripo_jax.rollout.sizes import Sizes
 
+_GPU_OPTIONS = {
+    "xla_disable_hlo_passes": "rematerialization",  # it counts the cache twice, and then repeats work to save memory
+    "xla_gpu_dot_merger_threshold_mb": 0,  # merging products would join their weights anew for every token
+    "xla_gpu_enable_triton_gemm": False,  # with few rows cuBLAS is faster, and needs no tuning
+}
+
 
 class _Demand(NamedTuple):
     """The most that any replica needs of the next dispatch."""
@@ -227,4 +233,6 @@ def _per_replica(program: Callable[[Any, Cache, Any], tuple[Cache, Any]], cache:
         axis_names=frozenset(sharding.RULES["rows"]),  # the tensor axis is left to the compiler
         check_vma=False,
     )
-    return jax.jit(mapped, donate_argnums=1, out_shardings=(cache, sharding.replicated(cache.mesh)))
+    options = _GPU_OPTIONS if cache.mesh.devices.flat[0].platform == "gpu" else None
+    placed = (cache, sharding.replicated(cache.mesh))
+    return jax.jit(mapped, donate_argnums=1, out_shardings=placed, compiler_options=options)

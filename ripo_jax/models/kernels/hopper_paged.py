@@ -14,7 +14,7 @@ from ripo_jax.models.kernels.mosaic import ROWS, Ref, Softmax
 
 _SLOTS = 2
 _FEWEST_PAGES = 4  # in a part; fewer would not repay starting a thread block
-_BLOCKS = 8192  # enough that none of them is a large share of the work
+_BLOCKS = 2048  # enough that none of them is a large share of the work
 
 
 def paged(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -78,6 +78,8 @@ def paged(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, l
         compiler_params=mosaic.PARAMS,
     )(_padded(q.reshape(rows, kv_heads, group, size), height), keys, values, tables, lengths, share)
 
+    if parts == 1:
+        return mixed[:, 0, :, :group].reshape(q.shape)
     written = (jnp.arange(parts) * share[:, None] < pages[:, None])[..., None, None, None]
     normaliser = jnp.where(written, normaliser[..., :group, None], mosaic.MASKED)
     weights = jnp.exp2(normaliser - normaliser.max(axis=1, keepdims=True))
