@@ -1,0 +1,43 @@
+"""Reads the files of a run's folder. It needs no JAX."""
+
+import json
+from typing import Any
+
+from etils import epath
+
+from ripo_jax import storage
+from ripo_jax.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def read_record(run: epath.Path) -> dict[str, Any]:
+    file = run / "config.json"
+    with storage.explained(run):
+        if not file.exists():
+            raise UserError(f"{run} is not the folder of a run: it has no config.json.")
+        data = file.read_bytes()
+    try:
+        record = json.loads(data)
+        newer = record["format_version"] > FORMAT_VERSION and record["config"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is not the record of a run. Choose another folder.") from error
+    if newer:
+        raise UserError(f"{run} was written by a newer ripo_jax. Upgrade to open it.")
+    return record
+
+
+def read_rows(file: epath.Path) -> list[dict[str, Any]]:
+    """A last line that a kill cut short is left out."""
+    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    return [_row(file, number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _row(file: epath.Path, number: int, line: bytes) -> dict[str, Any]:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        row = None
+    if not isinstance(row, dict):
+        raise UserError(f"{file}, line {number} is not a JSON object. Mend that line or remove it.")
+    return row
