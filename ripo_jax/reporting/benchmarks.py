@@ -1,0 +1,166 @@
+"""The benchmark table, and the paired differences between its rows."""
+
+import dataclasses
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ripo_jax.evaluation import tables
+from ripo_jax.evaluation.statistics import interval
+from ripo_jax.reporting.experiments import Experiment, differing, shown
+from ripo_jax.reporting.runs import Row, Run
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluated:
+    """The seeds of an experiment that were evaluated alike: on the same problems, under the same settings."""
+
+    number: int
+    label: str
+    settings: Row
+    fingerprints: dict[str, str]  # by source
+    seeds: list[dict[int, tables.Step]]
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """One of `tables.highlights`, taken from each seed that has it."""
+
+    of: Evaluated
+    kind: str
+    steps: list[int]
+    lines: list[tables.Step]
+
+    @property
+    def distinct_steps(self) -> list[int]:
+        """Each seed's step, or the one that they share."""
+        return self.steps if len(set(self.steps)) > 1 else self.steps[:1]
+
+    def scores(self, source: str) -> np.ndarray:
+        """For each problem, the mean over the seeds."""
+        return np.mean([step[source]["scores"] for step in self.lines], axis=0)
+
+    def averages(self, sources: Sequence[str]) -> list[float]:
+        """For each seed, the mean over these sources."""
+        return [statistics.fmean(step[source]["avg"] for source in sources) for step in self.lines]
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    checkpoint: Checkpoint
+    minus: Checkpoint | None
+    cells: list[Estimate | None]  # one for each column
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    averaged: list[str]  # the sources of the last column, if that is their mean
+    results: list[Entry]
+    differences: list[Entry]
+    percent: bool  # whether every score is between 0 and 1
+    notes: list[str]
+
+    def number(self, value: float, signed: bool = False) -> str:
+        sign = "+z" if signed else "z"
+        return f"{100 * value:{sign}.1f}" if self.percent else f"{value:{sign}.3f}"
+
+
+def protocol(row: Row) -> Row:
+    """The settings of a line of `eval.jsonl` that its numbers depend on, other than by chance."""
+    return {key: value for key, value in row["settings"].items() if key != "seed"}
+
+
+def evaluated(experiments: Sequence[Experiment]) -> list[Evaluated]:
+    found = []
+    for experiment in experiments:
+        alike: dict[str, dict[Run, dict[int, tables.Step]]] = {}
+        for run in experiment.runs:
+            if steps := tables.by_step(run.evaluations):
+                alike.setdefault(json.dumps(_conditions(steps), sort_keys=True), {})[run] = steps
+        for members in alike.values():
+            suffix = f" (seed {', '.join(shown(run.settings.get('seed')) for run in members)})" * (len(alike) > 1)
+            seeds = list(members.values())
+            found.append(Evaluated(experiment.number, experiment.label + suffix, *_conditions(seeds[0]), seeds))
+    return found
+
+
+def table(groups: Sequence[Evaluated]) -> Table | None:
+    """Each group's last checkpoint is compared with its start, and its best and last with those of the first group."""
+    if not groups:
+        return None
+    sources = list(dict.fromkeys(source for group in groups for source in group.fingerprints))
+    common = [source for source in sources if all(source in group.fingerprints for group in groups)]
+    averaged = common if len(common) > 1 else []
+    columns = [[source] for source in sources] + [averaged] * bool(averaged)
+    kinds = [_checkpoints(group) for group in groups]
+    rows = [checkpoint for own in kinds for checkpoint in own.values()]
+    pairs = [(own["last"], own["before"]) for own in kinds if own.keys() >= {"last", "before"}]
+    pairs += [(_or_start(own, kind), _or_start(kinds[0], kind)) for kind in ("best", "last") for own in kinds[1:]]
+    scores = np.concatenate([row.scores(source) for row in rows for source in row.of.fingerprints])
+    return Table(
+        columns=sources + ["Mean"] * bool(averaged),
+        averaged=averaged,
+        results=[Entry(row, None, [_result(row, column) for column in columns]) for row in rows],
+        differences=[Entry(a, b, [_difference(a, b, column) for column in columns]) for a, b in dict.fromkeys(pairs)],
+        percent=bool(np.all((scores >= 0) & (scores <= 1))),
+        notes=_notes(groups, rows, sources, averaged),
+    )
+
+
+def _conditions(steps: Mapping[int, tables.Step]) -> tuple[Row, dict[str, str]]:
+    lines = steps[max(steps)]
+    return protocol(next(iter(lines.values()))), {source: row["fingerprint"] for source, row in lines.items()}
+
+
+def _checkpoints(group: Evaluated) -> dict[str, Checkpoint]:
+    marks, found = [(seed, tables.highlights(seed)) for seed in group.seeds], {}
+    for kind in ("before", "best", "last"):
+        if having := [(seed, steps[kind]) for seed, steps in marks if kind in steps]:
+            found[kind] = Checkpoint(group, kind, [step for _, step in having], [seed[step] for seed, step in having])
+    return found
+
+
+def _or_start(checkpoints: Mapping[str, Checkpoint], kind: str) -> Checkpoint:
+    return checkpoints.get(kind) or checkpoints["before"]
+
+
+def _result(row: Checkpoint, sources: Sequence[str]) -> Estimate | None:
+    if not all(source in row.of.fingerprints for source in sources):
+        return None
+    return Estimate(statistics.fmean(row.averages(sources)), *interval(*map(row.scores, sources)))
+
+
+def _difference(a: Checkpoint, b: Checkpoint, sources: Sequence[str]) -> Estimate | None:
+    """None unless both have answered the very same problems."""
+    ours, theirs = a.of.fingerprints, b.of.fingerprints
+    if not all(source in ours and ours[source] == theirs.get(source) for source in sources):
+        return None
+    value = statistics.fmean(a.averages(sources)) - statistics.fmean(b.averages(sources))
+    return Estimate(value, *interval(*(a.scores(source) - b.scores(source) for source in sources)))
+
+
+def _notes(groups: Sequence[Evaluated], rows: Sequence[Checkpoint], sources: list[str], mean: list[str]) -> list[str]:
+    """Why some of the numbers cannot be compared."""
+    notes = []
+    if keys := differing([group.settings for group in groups]):
+        each = (f"{g.label}: {', '.join(f'{key}={shown(g.settings.get(key))}' for key in keys)}" for g in groups)
+        notes.append(f"These runs were evaluated under different settings. {'; '.join(each)}.")
+    for source in sources:
+        if len({group.fingerprints[source] for group in groups if source in group.fingerprints}) > 1:
+            notes.append(f"The problems of {source} differ between runs. Such runs are not paired.")
+    if mean and mean != sources:
+        notes.append(f"The mean is over the benchmarks that every run has: {', '.join(mean)}.")
+    for row in rows:
+        if row.kind == "last" and (len(set(row.steps)) > 1 or len(row.steps) < len(row.of.seeds)):
+            notes.append(f"The seeds of {row.of.label} were last evaluated at different steps.")
+    return notes

@@ -1,0 +1,90 @@
+"""Pools the runs that differ only in seed, and names each pool by what sets it apart."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ripo_jax.reporting.runs import Row, Run
+
+_FACTS = ("model_revision", "data_fingerprint", "reward_source", "objective_source", "branched_from")
+_MOST_LABEL_KEYS, _LONGEST_LABEL = 3, 60
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Experiment:
+    number: int  # its place in the report, which picks its colour
+    label: str
+    runs: list[Run]
+
+
+def pool(runs: Sequence[Run]) -> list[Experiment]:
+    """In the order given. A repeated seed is no new sample, so that run is shown apart."""
+    ignored = {"seed", *_operational(differing([run.settings for run in runs]))}
+    identities = {run: {key: value for key, value in described(run).items() if key not in ignored} for run in runs}
+    pools: list[list[Run]] = []
+    for run in runs:
+        for members in pools:
+            same = identities[run] == identities[members[0]] and run.trains == members[0].trains
+            if same and all(run.settings.get("seed") != other.settings.get("seed") for other in members):
+                members.append(run)
+                break
+        else:
+            pools.append([run])
+    labels = _labels([members[0] for members in pools], identities)
+    return [Experiment(i, label, members) for i, (label, members) in enumerate(zip(labels, pools, strict=True))]
+
+
+def described(run: Run) -> Row:
+    """The config, and what it pointed to: one path may have held other data or code for another run."""
+    facts = {key: run.record[key] for key in _FACTS if run.record.get(key)}
+    for key in facts.keys() & {"reward_source", "objective_source"}:
+        facts[key] = "sha256:" + hashlib.sha256(json.dumps(facts[key]).encode()).hexdigest()[:8]
+    return run.settings | facts
+
+
+def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys whose values are not all the same, or that some lack."""
+    keys = dict.fromkeys(key for own in settings for key in own)
+    return [key for key in keys if any(key not in own or own[key] != settings[0].get(key) for own in settings)]
+
+
+def shown(value: Any) -> str:
+    """A setting, as it is typed on the command line."""
+    if isinstance(value, str):
+        return value or '""'
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _operational(keys: Sequence[str]) -> set[str]:
+    """Those of the keys that say how a run was carried out, and not which experiment it is."""
+    if set(keys) <= {"seed"}:
+        return set()
+    from ripo_jax.config import _OPERATIONAL  # it loads JAX, so only when runs differ
+
+    return {key for key in keys if {key, key.split(".")[0]} & _OPERATIONAL}
+
+
+def _labels(firsts: Sequence[Run], identities: Mapping[Run, Row]) -> list[str]:
+    """The objective, and the settings that tell its experiments apart; failing that, a folder's name."""
+
+    def label(run: Run) -> str:
+        keys = differing([identities[other] for other in firsts if _stem(other) == _stem(run)])
+        keys = [key for key in keys if key in run.settings]
+        text = " ".join([_stem(run), *(f"{key.removeprefix('objective.')}={_tail(run, key)}" for key in keys)])
+        return text if len(keys) <= _MOST_LABEL_KEYS and len(text) <= _LONGEST_LABEL else f"{_stem(run)} ({run.name})"
+
+    labels = [label(run) for run in firsts]
+    return [
+        text if labels.count(text) == 1 else f"{text} ({run.name})" for text, run in zip(labels, firsts, strict=True)
+    ]
+
+
+def _stem(run: Run) -> str:
+    return _tail(run, "objective.name" if run.trains else "model.path")
+
+
+def _tail(run: Run, key: str) -> str:
+    """A setting, without the folders of a path."""
+    return shown(run.settings.get(key, run.name)).rstrip("/").rpartition("/")[2]

@@ -1,0 +1,90 @@
+"""The benchmark table as CSV and LaTeX."""
+
+import csv
+import io
+from collections.abc import Sequence
+
+from ripo_jax.reporting.benchmarks import Checkpoint, Entry, Estimate, Table
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "#$%&_{}"}
+    | {character: "{" + character + "}" for character in "[]*"}  # after \\ or a rule, these would be its options
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+
+
+def files(table: Table) -> dict[str, str]:
+    """The text of each file, by name."""
+    parts = {"table": table.results, "differences": table.differences}
+    writers = {"csv": _csv, "tex": _latex}
+    return {
+        f"{name}.{kind}": write(table, entries)
+        for name, entries in parts.items()
+        for kind, write in writers.items()
+        if entries
+    }
+
+
+def _csv(table: Table, entries: Sequence[Entry]) -> str:
+    """Unrounded and unscaled, with the two ends of each interval in columns of their own."""
+    names = ["experiment", "checkpoint", "step", "seeds"]
+    names += [f"minus_{name}" for name in names if entries[0].minus]
+    stream = io.StringIO()
+    writer = csv.writer(stream)
+    writer.writerow(names + [_inert(column) + end for column in table.columns for end in ("", " low", " high")])
+    for entry in entries:
+        sides = [side for side in (entry.checkpoint, entry.minus) if side]
+        words = [word for side in sides for word in (_inert(side.of.label), side.kind, _steps(side), len(side.steps))]
+        writer.writerow([*words, *(number for cell in entry.cells for number in cell or (None,) * 3)])
+    return stream.getvalue()
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula; in some languages a semicolon begins a cell too."""
+    text = _one_line(text).replace(";", ",")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _latex(table: Table, entries: Sequence[Entry]) -> str:
+    paired = entries[0].minus is not None
+
+    def name(side: Checkpoint) -> str:
+        return f"{_escaped(side.of.label)}, {side.kind}"
+
+    def cell(estimate: Estimate | None) -> str:
+        if estimate is None:
+            return "--"
+        value, low, high = (table.number(number, paired) for number in estimate)
+        return f"${value}$ {{\\scriptsize $[{low}, {high}]$}}" if paired else f"${value}$"
+
+    def line(entry: Entry) -> str:
+        own = entry.checkpoint
+        words = [name(own), name(entry.minus)] if entry.minus else [_escaped(own.of.label), own.kind, _steps(own)]
+        return " & ".join([*words, *map(cell, entry.cells)]) + r" \\"
+
+    head = ["Method", "Minus"] if paired else ["Method", "Checkpoint", "Step"]
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        *(f"% {_escaped(note)}" for note in table.notes),
+        r"\begin{tabular}{" + "l" * len(head) + "r" * len(table.columns) + "}",
+        r"\toprule",
+        " & ".join([*head, *map(_escaped, table.columns)]) + r" \\",
+        r"\midrule",
+        *map(line, entries),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return _one_line(text).translate(_LATEX)
+
+
+def _one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _steps(checkpoint: Checkpoint) -> str:
+    return " ".join(map(str, checkpoint.distinct_steps))

@@ -1,0 +1,139 @@
+"""Plots of `metrics.jsonl`: curves by step, each paper's diagnostic, and the time."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from ripo_jax.reporting.experiments import Experiment
+from ripo_jax.reporting.plots import Bars, Line, Plot, pooled
+from ripo_jax.reporting.runs import Run
+
+MOST_POINTS = 150
+_Curve = tuple[str, str, Literal["linear", "share", "log"]]  # title, y label, y axis
+_ALWAYS: dict[str, _Curve] = {
+    "reward": ("Reward", "Mean reward", "linear"),
+    "entropy": ("Entropy", "Nats per token", "linear"),
+    "grad_norm": ("Gradient norm", "Norm before clipping", "log"),
+    "length_mean": ("Answer length", "Mean tokens", "linear"),
+}
+_UNLESS_ZERO: dict[str, _Curve] = {
+    "truncated_share": ("Cut off by the limit", "Share of answers", "share"),
+    "no_answer_share": ("No readable answer", "Share of answers", "share"),
+    "mixed_groups": ("Groups with mixed rewards", "Share of groups", "share"),
+    "kl": ("Movement within a step", "KL(old ‖ current)", "log"),
+    "kl_ref": ("Distance from the reference", "KL term", "log"),
+    "hinge_active": ("DisCO's constraint active", "Share of updates", "share"),
+    "value_loss": ("The critic's loss", "Value loss", "log"),
+    "grading_timeouts": ("Grading timed out", "Answers", "linear"),
+    "grading_errors": ("Grading failed", "Answers", "linear"),
+    "skipped_updates": ("Updates with no finite gradient", "Updates", "linear"),
+}
+_BOUNDS = {"high": "upper bound", "low": "lower bound", "dual": "dual bound"}
+
+
+def steps_per_point(experiments: Sequence[Experiment]) -> int:
+    return max(1, math.ceil(max(run.last_step for each in experiments for run in each.runs) / MOST_POINTS))
+
+
+def curves(experiments: Sequence[Experiment]) -> list[Plot]:
+    width, plots = steps_per_point(experiments), []
+    for key, (title, unit, axis) in (_ALWAYS | _UNLESS_ZERO).items():
+        lines = _lines(experiments, partial(_binned, key, width))
+        if lines and (key in _ALWAYS or _any_value(lines)):
+            plots.append(Plot(key, title, "", "Step", unit, lines, y_axis=axis))
+    return plots
+
+
+def diagnostics(experiments: Sequence[Experiment]) -> list[Plot]:
+    """Over the whole of each run."""
+    plots, by_decade = [], partial(Plot, x_label="Token's probability when sampled", x_axis="decades")
+    for bound, name in _BOUNDS.items():
+        lines = _lines(experiments, partial(_by_decade, f"clipped_{bound}_by_decade"))
+        if bound != "dual" or _any_value(lines):
+            title, caption = f"Clipping at the {name}", "Of the tokens of that probability, the share held there."
+            plots.append(
+                by_decade(f"clipped_{bound}", title, caption, y_label="Share clipped", lines=lines, y_axis="share")
+            )
+    lines = _lines(experiments, partial(_by_decade, "distance_by_decade"))
+    caption = "RIPO's bounds allow every token the same distance."
+    plots.append(by_decade("distance", "How far tokens move", caption, y_label="p·(r − 1)²", lines=lines, y_axis="log"))
+
+    by_success = partial(Plot, x_label="Right answers in the group", x_axis="share")
+    lines = _lines(experiments, _relative_weight)
+    caption = "A group's share of Σ|dL/dlogp|. At 1 it weighs as much as the step's average mixed group."
+    plots.append(by_success("weight", "Weight by difficulty", caption, y_label="Relative weight", lines=lines, level=1))
+    lines, caption = _lines(experiments, _group_shares), "Of the groups that were trained on."
+    plots.append(
+        by_success("groups", "Groups by difficulty", caption, y_label="Share of groups", lines=lines, y_axis="share")
+    )
+    return [plot for plot in plots if plot.lines]
+
+
+def time(experiments: Sequence[Experiment]) -> list[Bars]:
+    timed = {
+        each.label: [row for run in each.runs for row in run.metrics if row.get("seconds")] for each in experiments
+    }
+    timed = {label: rows for label, rows in timed.items() if rows}
+    if not timed:
+        return []
+
+    def means(key: str) -> list[float]:
+        return [sum(row.get(key) or 0 for row in rows) / len(rows) for rows in timed.values()]
+
+    keys = dict.fromkeys(key for rows in timed.values() for row in rows for key in row if key.startswith("seconds_"))
+    parts = {key.removeprefix("seconds_"): means(key) for key in keys}
+    rest = np.maximum(np.array(means("seconds")) - np.sum(list(parts.values()), axis=0), 0)
+    caption = "The mean over all steps, compilation included. Grading counts only the wait after decoding."
+    return [Bars("time", "Where the time went", caption, "Seconds a step", [*timed], parts | {"other": rest.tolist()})]
+
+
+def _lines(experiments: Sequence[Experiment], values: Callable[[Run], dict[float, float]]) -> list[Line]:
+    return [line for each in experiments for line in pooled(each.number, each.label, [*map(values, each.runs)])]
+
+
+def _any_value(lines: Sequence[Line]) -> bool:
+    return any(np.nan_to_num(line.mean).any() for line in lines)
+
+
+def _binned(key: str, width: int, run: Run) -> dict[float, float]:
+    """The mean of each `width` steps, placed at their middle."""
+    values, bins = run.column(key), np.array([(row["step"] - 1) // width for row in run.metrics], int)
+    used, place = np.unique(bins, return_inverse=True)
+    means = _quotient(np.bincount(place, np.nan_to_num(values)), np.bincount(place, np.isfinite(values)))
+    return dict(zip((used * width + (width + 1) / 2).tolist(), means.tolist(), strict=True))
+
+
+def _by_decade(key: str, run: Run) -> dict[float, float]:
+    """Each step weighs as much as its share of tokens in that decade."""
+    if (lists := run.lists(key, "tokens_by_decade")) is None:
+        return {}
+    values, tokens = np.where(np.isfinite(lists).all(axis=0), lists, 0)
+    return dict(enumerate(_quotient((values * tokens).sum(0), tokens.sum(0)).tolist()))
+
+
+def _relative_weight(run: Run) -> dict[float, float]:
+    """The weight that groups got, over what they would have got if each weighed as its step's average mixed group."""
+    if (lists := run.lists("weight_by_success", "groups_by_success")) is None:
+        return {}
+    weight, groups = np.nan_to_num(lists)
+    average = _quotient(weight[:, 1:-1].sum(1), groups[:, 1:-1].sum(1))
+    known = average > 0
+    return _by_share(_quotient(weight[known].sum(0), average[known] @ groups[known]))
+
+
+def _group_shares(run: Run) -> dict[float, float]:
+    if (lists := run.lists("groups_by_success")) is None:
+        return {}
+    return _by_share(_quotient(np.nansum(lists[0], axis=0), np.nansum(lists)))
+
+
+def _by_share(values: np.ndarray) -> dict[float, float]:
+    """From 0 to G right answers, as a share of G, so that group sizes can differ."""
+    return dict(zip(np.linspace(0, 1, len(values)).tolist(), values.tolist(), strict=True))
+
+
+def _quotient(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 0, whole, np.nan)
