@@ -46,6 +46,12 @@ def no_network():
     return command
 
 
+def browser():
+    """The path of a Chromium."""
+    found = (shutil.which(name) for name in ("chromium", "chromium-browser", "google-chrome"))
+    return next(filter(None, found), None) or _absent("needs Chromium on PATH, such as Debian's package chromium")
+
+
 def libtpu():
     """The folder that holds libtpu, apart from the other packages, so that no other test loads it."""
     if not (folder := ROOT / ".venv/libtpu").joinpath("libtpu").is_dir():
