@@ -180,7 +180,7 @@ def test_a_large_group_keeps_its_rare_right_answer_and_a_long_answer_its_ends(po
     assert (shown.right, shown.size) == (1, 64)
     assert [answer.right for answer in shown.answers] == [True] + [False] * (answers.MOST_ANSWERS - 1)
     start, left_out, end = shown.answers[0].text
-    assert start.startswith("start") and end.endswith("end") and len(start) + left_out + len(end) == len(text) > 0
+    assert start.startswith("start") and end.endswith("end") and len(start) + left_out + len(end) == len(text)
     assert left_out > 0
 
 

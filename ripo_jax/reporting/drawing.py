@@ -130,11 +130,15 @@ def _x_axis(axes: Axes, plot: Plot) -> None:
 def _y_axis(axes: Axes, plot: Plot) -> None:
     values = np.concatenate([part for line in plot.lines for part in (line.low, line.high)])
     low, high = np.nanmin(values), np.nanmax(values)
-    if plot.y_axis == "log" and 0 < 30 * low < high:
+    least = np.min(values, where=values > 0, initial=np.inf)
+    if plot.y_axis != "log" or high < 100 * least:
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+    elif low > 0:
         axes.set_yscale("log")
-        axes.minorticks_off()
-    else:
-        axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    else:  # a step with no mixed group has a gradient of exactly 0
+        axes.set_yscale("symlog", linthresh=10 ** np.ceil(np.log10(max(least, high / 1e5))))
+        axes.set_ylim(low, 1.5 * high)
+    axes.minorticks_off()
     if plot.y_axis == "share" and low == high == 0:
         axes.set_ylim(-0.0005, 0.01)
     scale, sign = (100, "%") if plot.y_axis == "share" else (1, "")
@@ -162,7 +166,9 @@ def _bars(bars: Bars) -> Figure:
     axes.set_yticks(places, [_short(row) for row in bars.rows])
     axes.set(xlabel=bars.x_label, xlim=(0, 1.02 * totals.max()))
     axes.invert_yaxis()
-    figure.legend(drawn, [_short(name) for name in bars.parts], loc="outside upper right", ncols=len(drawn))
+    figure.legend(
+        [row[0] for row in drawn], [_short(name) for name in bars.parts], loc="outside upper right", ncols=len(drawn)
+    )
     return figure
 
 

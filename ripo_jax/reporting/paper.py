@@ -87,4 +87,4 @@ def _one_line(text: str) -> str:
 
 
 def _steps(checkpoint: Checkpoint) -> str:
-    return " ".join(map(str, checkpoint.distinct_steps))
+    return ", ".join(map(str, checkpoint.distinct_steps))

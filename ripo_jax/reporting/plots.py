@@ -31,7 +31,7 @@ class Plot:
     y_label: str
     lines: list[Line]
     x_axis: Literal["steps", "k", "decades", "share"] = "steps"
-    y_axis: Literal["linear", "share", "log"] = "linear"  # log: only if the values are positive and far apart
+    y_axis: Literal["linear", "share", "log"] = "linear"  # log: only if the values are far apart
     level: float | None = None  # a height to mark
 
 
