@@ -190,9 +190,13 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def is_operational(key: str) -> bool:
+    return bool({key, key.split(".")[0]} & _OPERATIONAL)
+
+
 def experiment(config: Config) -> dict[str, Any]:
     """The dotted keys that decide what a run computes."""
-    return {key: value for key, value in config.flat().items() if not {key, key.split(".")[0]} & _OPERATIONAL}
+    return {key: value for key, value in config.flat().items() if not is_operational(key)}
 
 
 def differences(before: Config, now: Config) -> dict[str, str]:

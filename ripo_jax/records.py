@@ -1,4 +1,4 @@
-"""Reads and writes the files of a run's folder."""
+"""The files of a run's folder, as records and rows. It needs no JAX."""
 
 import json
 import math
@@ -31,7 +31,18 @@ def read_record(run: epath.Path) -> dict[str, Any]:
 
 def read_rows(file: epath.Path) -> list[dict[str, Any]]:
     """A last line that a kill cut short is left out."""
-    return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1] if line.strip()] if file.exists() else []
+    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    return [_row(file, number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _row(file: epath.Path, number: int, line: bytes) -> dict[str, Any]:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        row = None
+    if not isinstance(row, dict):
+        raise UserError(f"{file}, line {number} is not a JSON object. Mend that line or remove it.")
+    return row
 
 
 def as_lines(rows: Iterable[Mapping[str, Any]]) -> str:
