@@ -1,17 +1,17 @@
 """The maths reward: math-verify's verdict on a response's final answer, less its known ways of being fooled."""
 
 import functools
+import itertools
 import logging
 import re
 from typing import Any
 
 import math_verify
+import sympy
 
-from ripo_jax.tasks import extraction
+from ripo_jax.tasks import extraction, notation
 from ripo_jax.tasks.problem import Problem
 
-_THOUSANDS = re.compile(r"(?<=\d)(?:\\[,; ]|,\\!|\{,\}| )(?=\d{3}(?!\d))")
-_SCIENTIFIC = re.compile(r"(-?[\d.]+)[eE]\+?(-?\d+)")
 _OR = re.compile(r"(?<![a-zA-Z\\])or(?![a-zA-Z])")
 _SEVERAL_VALUES = re.compile(rf"{_OR.pattern}|,(?!\d{{3}}(?!\d))|\\pm|\\cup")
 _NUMBER_IN_UNIT = re.compile(r"[^\s$(]\s*\\(?:text|mathrm|mbox)\w*\{[^{}]*(?<![\^\d])\d")
@@ -28,14 +28,8 @@ def grade(response: str, problem: Problem, require_think: bool = False) -> float
     if not answer:
         return None
     golds = [problem.answer] if isinstance(problem.answer, str) else problem.answer
-    answer = _normalised(answer)
-    return float(any(_equal(_normalised(gold), answer) for gold in golds))
-
-
-def _normalised(latex: str) -> str:
-    latex = _THOUSANDS.sub("", re.sub(r"(?<!\\)\$|(?<!\\)\\[()]", "", latex)).strip()
-    match = _SCIENTIFIC.fullmatch(latex)  # in LaTeX that e would be Euler's number
-    return f"{match[1]}\\times10^{{{int(match[2])}}}" if match else latex
+    pairs = itertools.product(itertools.chain(*map(notation.readings, golds)), notation.readings(answer))
+    return float(any(itertools.starmap(_equal, pairs)))
 
 
 def _equal(gold: str, answer: str) -> bool:
@@ -43,8 +37,19 @@ def _equal(gold: str, answer: str) -> bool:
         return True
     if _hedges(gold, answer):
         return False
-    ours, theirs = _parse(gold), _parse(answer)
-    return math_verify.verify(ours, theirs, timeout_seconds=None) and not _tiny_and_apart(ours[0], theirs[0])
+    return any(itertools.starmap(_verified, itertools.product(_parse(gold), _parse(answer))))
+
+
+def _verified(gold: Any, answer: Any) -> bool:
+    try:
+        equal = math_verify.verify(
+            gold, answer, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True
+        )
+        return equal and not _tiny_and_apart(gold, answer)
+    except MemoryError:
+        raise
+    except Exception:  # SymPy raises all kinds on things that cannot be compared, such as a matrix and a set
+        return False
 
 
 def _hedges(gold: str, answer: str) -> bool:
@@ -58,14 +63,27 @@ def _hedges(gold: str, answer: str) -> bool:
 
 def _tiny_and_apart(gold: Any, answer: Any) -> bool:
     """math-verify rounds to six places, which makes all tiny numbers equal."""
+    ours, theirs = (sorted(_tiny_numbers(side), key=sympy.re) for side in (gold, answer))
+    return any(abs(a - b) > abs(a) / 1000 for a, b in itertools.zip_longest(ours, theirs, fillvalue=0))
+
+
+def _tiny_numbers(parsed: Any) -> list[Any]:
+    """Those below 0.001 that it is, or that it holds as a side of an equation or an item of a list."""
+    if isinstance(parsed, sympy.MatrixBase | sympy.Rel | sympy.And | sympy.Set | sympy.Tuple):
+        items = parsed if isinstance(parsed, sympy.MatrixBase) else parsed.args
+        return [number for item in items for number in _tiny_numbers(item)]
+    if not isinstance(parsed, sympy.Expr) or not parsed.is_number:
+        return []
     try:
-        a, b = complex(gold), complex(answer)
-    except (TypeError, ValueError, OverflowError):
-        return False
-    return max(abs(a), abs(b)) < 1e-3 and abs(a - b) > 1e-3 * abs(a)
+        value = parsed.doit().evalf(strict=True)
+    except sympy.PrecisionExhausted:  # it cannot be told from zero
+        return []
+    size = abs(value)
+    return [value] if size.is_Float and size < 1e-3 else []
 
 
 @functools.lru_cache(maxsize=1024)
 def _parse(latex: str) -> list[Any]:
     """Boxed, since that is how math-verify reads a whole expression and not a number from within it."""
-    return math_verify.parse(f"\\boxed{{{latex}}}", [math_verify.LatexExtractionConfig()], parsing_timeout=None)
+    boxed = f"\\boxed{{{notation.listed(latex)}}}"
+    return math_verify.parse(boxed, [math_verify.LatexExtractionConfig()], parsing_timeout=None)
