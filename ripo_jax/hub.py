@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.utils
 from huggingface_hub import errors
 
 from ripo_jax.errors import UserError
@@ -55,8 +56,11 @@ class ModelFiles:
 
 
 def dataset_listing(repo: str) -> list[str]:
+    """The paths of a data set's files. The list goes through the Hub's cache, so that it is there when offline."""
     with _explained(f"Could not list the data set {repo} on the Hugging Face Hub"):
-        return huggingface_hub.list_repo_files(repo, repo_type="dataset")
+        with huggingface_hub.utils.disable_progress_bars():
+            huggingface_hub.snapshot_download(repo, repo_type="dataset", ignore_patterns="*")
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(repo, repo_type="dataset")]
 
 
 def dataset_file(repo: str, name: str) -> Path:
@@ -76,7 +80,7 @@ def _explained(failure: str) -> Iterator[None]:
         yield
     except errors.HFValidationError as error:
         raise UserError(f"{failure}: it is not an id of the form OWNER/NAME.") from error
-    except (OSError, errors.HTTPError) as error:
+    except (OSError, errors.HTTPError, errors.CachedRepoTreeNotFoundError) as error:
         status = _status(error)
         cause = f"HTTP {status}" if status else str(error).partition("\n")[0].rstrip(".")
         raise UserError(

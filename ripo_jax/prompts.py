@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ripo_jax.config import Config
+from ripo_jax.config import Config, Task
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import sources
+from ripo_jax.tasks import formats, overlap, sources
 from ripo_jax.tasks.problem import Problem
 from ripo_jax.tokenizer import Tokenizer
 
@@ -24,13 +24,22 @@ class Prompt(NamedTuple):
     tokens: np.ndarray
 
 
+def layout(task: Task) -> sources.Layout:
+    return sources.Layout(
+        task.answer_format, task.instruction, task.prompt_column, task.answer_column, task.reward == "math"
+    )
+
+
 class Prompts:
-    def __init__(self, name: str, tokenizer: Tokenizer, config: Config, limit: int) -> None:
-        """Reads the source `name`. Prompts of more than `limit` tokens are dropped and counted."""
-        _log.info("Reading %s.", name)
+    def __init__(
+        self, name: str, tokenizer: Tokenizer, config: Config, limit: int, source: sources.Source | None = None
+    ) -> None:
+        """Reads the source `name`, unless it is given. Prompts of more than `limit` tokens are dropped and counted."""
         self.name, task = name, config.task
-        source = sources.load(name, task.answer_format, task.instruction, need_answers=task.reward == "math")
-        self._seed, self._own_reward = config.seed, config.task.reward != "math"
+        if source is None:
+            _log.info("Reading %s.", name)
+            source = sources.load(name, layout(task))
+        self._seed, self._own_reward, self._instruction = config.seed, task.reward != "math", task.instruction
         texts = [tokenizer.template.prompt(problem.messages, config.task.system_prompt) for problem in source.problems]
         encoded = [np.array(tokenizer.encode_prompt(text), np.int32) for text in texts]
         fitting = [row for row in zip(source.problems, texts, encoded, strict=True) if len(row[2]) <= limit]
@@ -50,6 +59,8 @@ class Prompts:
             "%s: %d problems. Dropped: %d duplicates, %d with no answer, %d over %d tokens.",
             *(name, *self.counts.values(), limit),
         )
+        if not self._own_reward and (warning := formats.mismatch(name, source.problems, task.system_prompt)):
+            _log.warning(warning)
 
     def __len__(self) -> int:
         return len(self._prompts)
@@ -58,15 +69,15 @@ class Prompts:
         return iter(self._prompts)
 
     def shared_with(self, other: "Prompts") -> list[Prompt]:
-        """Those whose problem `other` has too."""
-        theirs = {prompt.problem.prompt for prompt in other}
-        return [prompt for prompt in self if prompt.problem.prompt in theirs]
+        """Those whose problem `other` has too, under whatever instruction and white space."""
+        ours, theirs = ([prompt.problem for prompt in prompts] for prompts in (self, other))
+        return [self._prompts[i] for i in overlap.shared(ours, theirs, self._instruction)]
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for prompt in self._prompts:
-            extra = prompt.problem.extra if self._own_reward else None
-            digest.update(json.dumps([prompt.tokens.tolist(), prompt.problem.answer, extra], default=str).encode())
+            graded_by = prompt.problem.extra if self._own_reward else prompt.problem.answer_format
+            digest.update(json.dumps([prompt.tokens.tolist(), prompt.problem.answer, graded_by], default=str).encode())
         return digest.hexdigest()
 
     def take(self, position: int, count: int) -> list[Prompt]:

@@ -1,17 +1,19 @@
 """Grades answers in worker processes, which can be killed: a tower of powers must not stop a run."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import multiprocessing
 import os
 import queue
+import signal
 import subprocess
 import sys
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from ripo_jax.errors import UserError
-from ripo_jax.tasks.problem import Problem
+from ripo_jax.tasks.problem import MAX_RESPONSE, Problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Grader:
         return self._threads.submit(self._grade, response, problem)
 
     def _grade(self, response: str, problem: Problem) -> Grade:
+        if len(response) > MAX_RESPONSE:
+            return Grade(0.0, "error", f"the response has {len(response):,} characters; the limit is {MAX_RESPONSE:,}")
         worker = self._idle.get()
         try:
             return worker.grade(response, problem)
@@ -77,16 +81,19 @@ class _Worker:
 
     def _start(self) -> None:
         self._connection, theirs = multiprocessing.Pipe()
+        watched, self._lifeline = multiprocessing.Pipe(duplex=False)  # never written to: it closes when we end
+        handles = [theirs.fileno(), watched.fileno()]
         # A fresh interpreter: forking would copy JAX's threads, and spawning would import the user's script again.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "ripo_jax.tasks.worker", str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
+            [sys.executable, "-P", "-m", "ripo_jax.tasks.worker", *map(str, handles)],
+            pass_fds=handles,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"},
             stdin=subprocess.DEVNULL,
             stdout=2,  # a reward's prints are progress, not results
             start_new_session=True,  # Ctrl-C is for the parent to handle
         )
         theirs.close()
+        watched.close()
         self._connection.send(self._reward)
         self._ready = False
 
@@ -102,19 +109,30 @@ class _Worker:
         self._ready = True
 
     def grade(self, response: str, problem: Problem) -> Grade:
+        if self._ready and self._connection.poll():  # it died while idle, which is no fault of this response
+            self._replace()
         self.wait_until_ready()
         try:
             self._connection.send((response, problem))
             if self._connection.poll(self._reward.timeout_s):
                 return self._connection.recv()
-            grade = Grade(0.0, "timeout", f"it took more than task.timeout_s = {self._reward.timeout_s:g} s")
         except (EOFError, ConnectionError):
-            grade = Grade(0.0, "error", f"the grading process died with status {self._process.wait()}")
-        self.close()
-        self._connection.close()
-        self._start()
-        return grade
+            return Grade(0.0, "error", f"the grading process died with status {self._replace()}")
+        self._replace()
+        return Grade(0.0, "timeout", f"it took more than task.timeout_s = {self._reward.timeout_s:g} s")
 
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+    def _replace(self) -> int:
+        """Returns the old process's exit status."""
+        status = self.close()
+        self._connection.close()
+        self._lifeline.close()
+        self._start()
+        return status
+
+    def close(self) -> int:
+        """Kills the process, and any that the reward function started."""
+        process = self._process
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended; macOS raises the second
+                os.killpg(process.pid, signal.SIGKILL)
+        return process.wait()

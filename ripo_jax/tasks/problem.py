@@ -1,9 +1,22 @@
-"""One problem, as a reward function sees it."""
+"""One problem: as a row of a source, and as a reward function sees it."""
 
 import dataclasses
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 AnswerFormat = Literal["boxed", "answer_line", "last_number"]
+
+MAX_ROW = 4_000_000  # characters
+MAX_RESPONSE = 1_000_000  # characters
+
+
+class Row(NamedTuple):
+    where: str  # the file and line, for messages
+    value: Any
+    copies: int = 1  # a reader may merge rows that repeat
+
+
+Rows = Iterator[Row]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,45 +1,24 @@
-"""Finds a source's rows and turns them into problems."""
+"""Finds a source's rows and turns them into distinct problems."""
 
 import dataclasses
-import decimal
+import difflib
 import json
-import math
+import logging
 import re
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from ripo_jax import hub
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import arithmetic, files
-from ripo_jax.tasks.problem import AnswerFormat, Problem
+from ripo_jax.tasks import arithmetic, files, tfds
+from ripo_jax.tasks.catalogue import BOX_INSTRUCTION, KNOWN
+from ripo_jax.tasks.columns import Layout
+from ripo_jax.tasks.problem import Problem, Rows
 
-BOX_INSTRUCTION = "Let's think step by step and output the final answer within \\boxed{}."
+__all__ = ["BOX_INSTRUCTION", "Layout", "Source", "load"]
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_PROMPT_COLUMNS = ("prompt", "problem", "question")
-_ANSWER_COLUMNS = ("reward_model", "answer", "final_answer", "ground_truth")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Known:
-    rows: Callable[[], files.Rows]
-    answer_format: AnswerFormat
-    instruction: str = ""
-
-
-def _hub_file(repo: str, name: str) -> Callable[[], files.Rows]:
-    return lambda: files.read(hub.dataset_file(repo, name))
-
-
-_KNOWN = {
-    "arithmetic": _Known(arithmetic.rows, "last_number"),
-    "dapo_math_17k": _Known(_hub_file("BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet"), "answer_line"),
-    "gsm8k": _Known(_hub_file("openai/gsm8k", "main/train-00000-of-00001.parquet"), "boxed", BOX_INSTRUCTION),
-    "deepscaler": _Known(
-        _hub_file("agentica-org/DeepScaleR-Preview-Dataset", "deepscaler.json"), "boxed", BOX_INSTRUCTION
-    ),
-}
+_log = logging.getLogger(__name__)
+_GENERATED = {"arithmetic": arithmetic.train, "arithmetic_test": arithmetic.test}
+_USUAL = Layout()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,103 +27,75 @@ class Source:
     duplicates: int  # rows that repeat an earlier one's prompt and answer
     unanswered: int  # rows whose answer is empty
 
+    @property
+    def rows(self) -> int:
+        return len(self.problems) + self.duplicates + self.unanswered
 
-def load(name: str, answer_format: AnswerFormat = "boxed", instruction: str = "", need_answers: bool = True) -> Source:
-    """The distinct problems of a source, in its order. A known source has its own format and instruction."""
-    if known := _KNOWN.get(name):
-        rows, answer_format, instruction = known.rows(), known.answer_format, known.instruction
-    elif name.startswith("hf:"):
-        rows = _hub_rows(name)
-    elif Path(name).expanduser().is_file():
-        rows = files.read(Path(name).expanduser())
-    else:
-        raise UserError(f"The source {name!r} is not a file, nor hf:ID[:split], nor one of: {', '.join(_KNOWN)}.")
 
+def load(name: str, layout: Layout = _USUAL) -> Source:
+    """The distinct problems of a source, in its order. A known source has its own format, instruction and columns."""
+    if known := KNOWN.get(name):
+        layout = Layout(known.answer_format, known.instruction, need_answers=layout.need_answers)
     problems: dict[str, Problem] = {}
     total = unanswered = 0
-    for where, row in rows:
-        total += 1
-        try:
-            problem = _problem(row, answer_format, instruction, need_answers)
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-        if need_answers and not problem.answer:
-            unanswered += 1
+    for row in _rows(name, layout):
+        total += row.copies
+        problem = layout.problem(row)
+        if layout.need_answers and not problem.answer:
+            unanswered += row.copies
         else:  # A user's own reward may read any column, so there rows are the same only if all of them are.
-            identity = [problem.messages, problem.answer, None if need_answers else problem.extra]
+            extra = None if layout.need_answers else problem.extra
+            identity = [problem.messages, problem.answer, problem.answer_format, extra]
             problems.setdefault(json.dumps(identity, default=str), problem)
     if not problems:
         raise UserError(f"The source {name} has no problems{' with an answer' if unanswered else ''}.")
+    if known and known.rows and known.rows != total:
+        _log.warning("%s should have %d rows, but %s has %d.", name, known.rows, known.repo, total)
     return Source(list(problems.values()), total - unanswered - len(problems), unanswered)
 
 
-def _hub_rows(name: str) -> files.Rows:
-    """The rows of the files whose path names the split. A repository whose files name none is all `train`."""
-    repo, _, split = name.removeprefix("hf:").partition(":")
-    split = split or "train"
+def _rows(name: str, layout: Layout) -> Rows:
+    if name in _GENERATED:
+        yield from _GENERATED[name]()
+    elif name.startswith("tfds:"):
+        yield from tfds.rows(name)
+    else:
+        for file in _files(name):
+            yield from files.read(file, layout.identity)
+
+
+def _files(name: str) -> list[str]:
+    if known := KNOWN.get(name):
+        repo, paths = known.repo, [known.file] if known.file else _split_files(known.repo, "train", "test")
+    elif name.startswith("hf:"):
+        repo, _, split = name.removeprefix("hf:").partition(":")
+        paths = _split_files(repo, split or "train")
+    elif "://" in name or Path(name).expanduser().is_file():
+        return [name]
+    else:
+        close = difflib.get_close_matches(name.lower(), KNOWN, n=1, cutoff=0.75)
+        raise UserError(
+            f"The source {name!r} is not a file, nor hf:ID[:split], nor tfds:NAME[:split], nor a known name."
+            f"{f' Did you mean {close[0]}?' if close else ''}\nKnown: {', '.join(KNOWN)}."
+        )
+    return [str(hub.dataset_file(repo, path)) for path in paths]
+
+
+def _split_files(repo: str, *splits: str) -> list[str]:
+    """The files whose paths name the first of `splits` that any does. A repository that names none is all `train`."""
     listing = [PurePosixPath(path) for path in sorted(hub.dataset_listing(repo))]
     listing = [path for path in listing if path.suffix in files.SUFFIXES and not path.name.startswith("dataset_")]
 
     def naming(pattern: str) -> list[PurePosixPath]:
-        return [path for path in listing if re.search(rf"(^|[/_.-])({pattern})[/_.-]", str(path))]
+        return [path for path in listing if re.search(rf"(^|[/_.-])({pattern})([/_.-]|$)", str(path))]
 
-    chosen = naming(re.escape(split))
-    if not chosen and split == "train" and not naming("test|valid|validation|dev"):
+    chosen = next(filter(None, (naming(re.escape(split)) for split in splits)), [])
+    if not chosen and "train" in splits and not naming("test|valid|validation|dev"):
         chosen = listing
     if not chosen or len({path.parent for path in chosen}) > 1:
         raise UserError(
-            f"{name} has {'several sets of' if chosen else 'no'} files for the split {split!r}. Name another split, "
-            f"or download the file that you want. It has: {', '.join(map(str, listing[:8])) or 'no data files'}."
+            f"hf:{repo} has {'several sets of' if chosen else 'no'} files for the split {splits[0]!r}. After a colon, "
+            f"name a split, FOLDER/SPLIT or a file. It has: {', '.join(map(str, listing[:8])) or 'no data files'}."
         )
     suffix = min((path.suffix for path in chosen), key=files.SUFFIXES.index)  # the same rows may come in two formats
-    for path in chosen:
-        if path.suffix == suffix:
-            yield from files.read(hub.dataset_file(repo, str(path)))
-
-
-def _problem(row: Any, answer_format: AnswerFormat, instruction: str, need_answer: bool) -> Problem:
-    if not isinstance(row, dict):
-        raise UserError("a row must be an object with a prompt and an answer.")
-    columns = {key.strip().lower(): key for key in row}
-    prompt_key, answer_key = (
-        next((columns[name] for name in names if name in columns), None) for names in (_PROMPT_COLUMNS, _ANSWER_COLUMNS)
-    )
-    if prompt_key is None or (need_answer and answer_key is None):
-        wanted = _ANSWER_COLUMNS if prompt_key else _PROMPT_COLUMNS
-        raise UserError(f"no column named {' or '.join(wanted)}. It has: {', '.join(row)}.")
-    answer = row.get(answer_key)
-    if isinstance(answer, dict) and "ground_truth" in answer:
-        answer = answer["ground_truth"]
-    extra = {key: value for key, value in row.items() if key not in (prompt_key, answer_key)}
-    return Problem(_messages(row[prompt_key], instruction), _answer(answer), answer_format, extra)
-
-
-def _messages(prompt: Any, instruction: str) -> list[dict[str, str]]:
-    turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    if not all(isinstance(t, dict) and all(isinstance(t.get(key), str) for key in ("role", "content")) for t in turns):
-        raise UserError("the prompt must be text, or a list of messages that each have a role and a content.")
-    messages = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
-    if not messages or messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
-        raise UserError("the prompt is empty, or its last message is not the user's.")
-    if any(_SURROGATE.search(message["content"]) for message in messages):
-        raise UserError("the prompt has half of a UTF-16 surrogate pair, as when an emoji is cut in two.")
-    if instruction and instruction not in messages[-1]["content"]:
-        messages[-1]["content"] += f" {instruction}"
-    return messages
-
-
-def _answer(value: Any) -> str | list[str]:
-    if isinstance(value, list):
-        return [text for text in map(_text, value) if text]
-    return _text(value)
-
-
-def _text(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, float):  # 142.0 is 142, and 1e-07 is written out: in LaTeX that e is Euler's number
-        return format(decimal.Decimal(repr(value)).normalize(), "f")
-    if isinstance(value, dict | list):
-        return json.dumps(value, default=str)
-    _, marker, final = str(value).rpartition("\n#### ")  # GSM8K's answers are worked solutions that end so
-    return (final.replace(",", "") if marker else final).strip()
+    return [str(path) for path in chosen if path.suffix == suffix]

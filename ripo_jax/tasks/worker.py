@@ -1,8 +1,10 @@
 """A grading process. It loads one reward function, then answers requests on the socket that it is given."""
 
 import contextlib
+import fcntl
 import functools
 import math
+import os
 import resource
 import runpy
 import signal
@@ -16,6 +18,20 @@ from ripo_jax.tasks.grading import Grade, Reward
 from ripo_jax.tasks.problem import Problem
 
 RewardFunction = Callable[[str, Problem], float | None]
+
+
+def die_with_parent(lifeline: Connection) -> None:
+    """Has Linux kill this process and its children when the parent's end of the pipe closes.
+
+    A watching thread would not do, since a power of huge integers never releases the interpreter. Nor would
+    PR_SET_PDEATHSIG, which fires when the thread that started this process ends.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():  # it has closed already
+        sys.exit()
 
 
 def serve(connection: Connection) -> None:
@@ -33,7 +49,7 @@ def serve(connection: Connection) -> None:
     connection.send(None)
     while True:
         response, problem = connection.recv()
-        # The parent kills a slow worker. Should the parent itself be gone, this alarm does.
+        # The parent kills a slow worker. Should the parent itself be gone, off Linux this alarm does.
         signal.alarm(math.ceil(reward.timeout_s) + 5)
         connection.send(_grade(function, response, problem))
         signal.alarm(0)
@@ -56,14 +72,14 @@ def _load(reward: Reward) -> RewardFunction:
 def _grade(function: RewardFunction, response: str, problem: Problem) -> Grade:
     try:
         value = function(response, problem)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return Grade(0.0, "error", _describe(error))
     if value is None:
         return Grade(0.0, "no_answer")
     return Grade(value) if math.isfinite(value) else Grade(0.0, "error", f"the reward was {value}")
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = (
         "" if frame.filename == __file__ or frame.filename.startswith("<") else f" ({frame.filename}:{frame.lineno})"
@@ -72,5 +88,7 @@ def _describe(error: Exception) -> str:
 
 
 if __name__ == "__main__":
+    requests, parent = (Connection(int(handle)) for handle in sys.argv[1:])
+    die_with_parent(parent)
     with contextlib.suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+        serve(requests)

@@ -1,0 +1,157 @@
+"""The `data` and `grade` commands. A config brings JAX with it, so all that needs one is imported late."""
+
+import collections
+import json
+import logging
+import os
+import statistics
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ripo_jax import fields
+from ripo_jax.errors import UserError
+from ripo_jax.tasks import catalogue, files, formats, overlap, sources
+from ripo_jax.tasks.grading import Grade, Grader, Reward
+from ripo_jax.tasks.problem import Problem
+
+if TYPE_CHECKING:
+    from ripo_jax.config import Config
+
+_log = logging.getLogger(__name__)
+_SECTIONS = ("model", "task", "rollout")  # those that these commands read
+
+
+def data(given: Namespace) -> None:
+    config = _config(given)
+    source = sources.load(given.source, _layout(config))
+    if given.json:
+        _print(json.dumps({"prompt": _prompt(problem), "answer": problem.answer}) for problem in source.problems)
+    else:
+        _print(_summary(given.source, source, config))
+
+
+def grade(given: Namespace) -> None:
+    config = _config(given)
+    layout, reward, workers, require_finished = _layout(config), Reward(), 2, False
+    if config:
+        task = config.task
+        reward = Reward(task.reward, task.require_think, task.timeout_s, task.memory_gb)
+        workers, require_finished = task.workers, task.require_finished
+        if (known := catalogue.KNOWN.get(task.train)) and "task.answer_format" not in given.overrides:
+            layout = replace(layout, answer_format=known.answer_format)  # as the run graded its own rollouts
+    rows = [(row.where, *layout.response(row)) for row in files.read(given.file)]
+    if not rows:
+        raise UserError(f"{given.file} has no rows.")
+
+    grades: list[Grade] = []
+    with Grader(reward, min(workers, len(rows))) as grader:
+        grader.wait_until_ready()
+        pending: list[tuple[str, Future[Grade] | None]] = [
+            (where, grader.submit(response, problem) if finished or not require_finished else None)
+            for where, response, problem, finished in rows
+        ]
+        for where, future in pending:
+            grades.append(result := future.result() if future else Grade(0.0, "no_answer"))
+            if result.detail:
+                _log.warning("%s: not graded: %s", where, result.detail)
+            _print([json.dumps({"reward": result.reward, "status": result.status})])
+    statuses = collections.Counter(result.status for result in grades)
+    _log.info(
+        "Mean reward %.4f over %d responses. No readable answer: %d. Time-outs: %d. Errors: %d.",
+        *(statistics.fmean(result.reward for result in grades), len(grades)),
+        *(statuses["no_answer"], statuses["timeout"], statuses["error"]),
+    )
+    if statuses["error"] == len(grades):
+        raise UserError("Grading failed on every response.")
+
+
+def _config(given: Namespace) -> "Config | None":
+    """Overrides alone change the defaults, and need name neither a model nor a training set."""
+    if not given.config and not given.overrides:
+        return None
+    from ripo_jax import config, config_files
+
+    if given.config:
+        return config_files.load(given.config, given.overrides)
+    sections: dict[str, dict[str, str]] = {name: {} for name in _SECTIONS}
+    for key, text in given.overrides.items():
+        section, _, field = key.partition(".")
+        if section not in sections:
+            raise UserError(f"--config.{key} has no use here without --config. Keys under {', '.join(_SECTIONS)} do.")
+        sections[section][field] = text
+    base = config.Config()
+    return replace(
+        base, **{name: fields.build(type(getattr(base, name)), sections[name], f"{name}.") for name in sections}
+    )
+
+
+def _layout(config: "Config | None") -> sources.Layout:
+    if config is None:
+        return sources.Layout()
+    from ripo_jax import prompts
+
+    return prompts.layout(config.task)
+
+
+def _prompt(problem: Problem) -> str | list[dict[str, str]]:
+    return problem.prompt if len(problem.messages) == 1 else problem.messages
+
+
+def _summary(name: str, source: sources.Source, config: "Config | None") -> Iterator[str]:
+    problems = source.problems
+    first, text = problems[0], problems[0].prompt
+    copies = collections.Counter(json.dumps(problem.messages) for problem in problems)
+    yield f"Source:          {name}"
+    yield f"Rows:            {source.rows}"
+    yield f"Duplicates:      {source.duplicates}, merged"
+    yield f"Empty answers:   {source.unanswered}, dropped"
+    yield f"Problems:        {len(problems)}"
+    yield f"Same prompt:     {len(problems) - len(copies)}, kept: each repeats a prompt, but differs in what is graded"
+    yield f"Answer format:   {', '.join(dict.fromkeys(problem.answer_format for problem in problems))}"
+    yield f"Other columns:   {', '.join(first.extra) or 'none'}"
+
+    system_prompt = config.task.system_prompt if config else "default"
+    heading = "First prompt (with --config, as the model will see it):"
+    if config and config.model.path:
+        from ripo_jax import hub, prompts, tokenizer
+
+        limit = config.rollout.max_prompt_tokens
+        fitting = prompts.Prompts(name, tokenizer.Tokenizer(hub.ModelFiles(config.model.path)), config, limit, source)
+        lengths, shown = [len(prompt.tokens) for prompt in fitting], next(iter(fitting))
+        first, text, heading = shown.problem, shown.text, "First prompt, as the model will see it:"
+        yield f"Overlong:        {fitting.counts['overlong']} over {limit} tokens, dropped, which leaves {len(fitting)}"
+        yield f"Prompt tokens:   median {statistics.median(lengths):g}, longest {max(lengths)}"
+    elif _layout(config).need_answers and (warning := formats.mismatch(name, problems, system_prompt)):
+        _log.warning(warning)
+    if config:
+        yield from _overlaps(name, problems, config)
+    answer = first.answer if isinstance(first.answer, str) else "  or  ".join(first.answer)
+    yield f"\n{heading}\n{text}\n\nIts answer: {answer}"
+
+
+def _overlaps(name: str, problems: list[Problem], config: "Config") -> Iterator[str]:
+    task = config.task
+    for other in dict.fromkeys([task.train, *task.eval_sources]):
+        if other in ("", name):
+            continue
+        try:
+            theirs = sources.load(other, _layout(config)).problems
+        except UserError as error:
+            yield f"Also in {other}: unknown. {str(error).splitlines()[0]}"
+            continue
+        found = overlap.shared(problems, theirs, task.instruction)
+        yield f"Also in {other}: {len(found)}"
+        yield from (f"  {' '.join(problems[i].prompt.split())[:300]}" for i in found[:3])
+
+
+def _print(lines: Iterable[str]) -> None:
+    try:
+        for line in lines:
+            print(line, flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(0)

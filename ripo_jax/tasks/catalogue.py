@@ -1,0 +1,41 @@
+"""The sources that are known by name, each with the answer format that its prompts ask for."""
+
+import dataclasses
+
+from ripo_jax.tasks.problem import AnswerFormat
+
+BOX_INSTRUCTION = "Let's think step by step and output the final answer within \\boxed{}."
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    repo: str = ""  # on the Hugging Face Hub; empty for those that are generated
+    file: str = ""  # empty: the repository has one split, whose files are found by listing it
+    rows: int | None = None  # a benchmark's size, since scores on another edition are not comparable
+    answer_format: AnswerFormat = "boxed"
+    instruction: str = BOX_INSTRUCTION
+
+
+_OLYMPIAD = "OE_TO_maths_en_COMP"
+
+KNOWN = {
+    "arithmetic": Known(answer_format="last_number", instruction=""),
+    "arithmetic_test": Known(answer_format="last_number", instruction=""),
+    "dapo_math_17k": Known(
+        "BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet", answer_format="answer_line", instruction=""
+    ),
+    "deepscaler": Known("agentica-org/DeepScaleR-Preview-Dataset", "deepscaler.json"),
+    "gsm8k": Known("openai/gsm8k", "main/train-00000-of-00001.parquet"),
+    "gsm8k_test": Known("openai/gsm8k", "main/test-00000-of-00001.parquet", 1319),
+    "aime24": Known("HuggingFaceH4/aime_2024", rows=30),
+    "aime25": Known("math-ai/aime25", "test.jsonl", 30),
+    "amc23": Known("math-ai/amc23", rows=40),
+    "amc83": Known("AI-MO/aimo-validation-amc", rows=83),
+    "hmmt25": Known("MathArena/hmmt_feb_2025", "data/train-00000-of-00001.parquet", 30),
+    "brumo25": Known("MathArena/brumo_2025", rows=30),
+    "cmimc25": Known("MathArena/cmimc_2025", rows=40),
+    "smt25": Known("MathArena/smt_2025", rows=53),
+    "math500": Known("HuggingFaceH4/MATH-500", "test.jsonl", 500),
+    "minerva": Known("math-ai/minervamath", "test.jsonl", 272),
+    "olympiad_bench": Known("Hothan/OlympiadBench", f"OlympiadBench/{_OLYMPIAD}/{_OLYMPIAD}.parquet", 674),
+}

@@ -1,0 +1,56 @@
+"""Rows from Parquet. Repeats are found in Arrow: DAPO-Math has 1.8 million rows, too many to make objects of."""
+
+import collections
+from collections.abc import Callable
+from typing import IO, Any
+
+import pyarrow
+import pyarrow.compute
+import pyarrow.parquet
+
+from ripo_jax.tasks.problem import Row, Rows
+
+Identity = Callable[[list[str]], list[str]]  # of a file's columns, those that tell one row from another
+
+_BATCH = 2048
+_BYTES = pyarrow.large_binary()
+# UTF-8 never holds the last four, so the parts of a key cannot run together.
+_NOTHING, _OPEN, _CLOSE, _END, _NULL = (pyarrow.scalar(b, _BYTES) for b in (b"", b"\xfc", b"\xfd", b"\xfe", b"\xff"))
+
+
+def rows(stream: IO[bytes], name: str, identity: Identity | None) -> Rows:
+    file = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
+    columns = identity(file.schema_arrow.names) if identity else []
+    first: dict[Any, Row] = {}
+    counts: collections.Counter[Any] = collections.Counter()
+    start = 0
+    for batch in file.iter_batches(_BATCH):
+        keys = (
+            _keys(batch.select(columns).to_struct_array()).to_pylist() if columns else range(start, start + len(batch))
+        )
+        new: dict[Any, int] = {}
+        for i, key in enumerate(keys):
+            if key not in first:
+                new.setdefault(key, i)
+        values = batch.take(list(new.values())).to_pylist() if new else []
+        for (key, i), value in zip(new.items(), values, strict=True):
+            first[key] = Row(f"{name}, row {start + i + 1}", value)
+        counts.update(keys)
+        start += len(batch)
+    return (row._replace(copies=counts[key]) for key, row in first.items())
+
+
+def _keys(array: pyarrow.Array) -> pyarrow.Array:
+    """Bytes for each value, however nested, that are equal only where the values are."""
+    kind, types, compute = array.type, pyarrow.types, pyarrow.compute
+    if types.is_struct(kind):
+        parts = [_keys(field) for field in array.flatten()]
+    elif types.is_list(kind) or types.is_large_list(kind):
+        items = pyarrow.LargeListArray.from_arrays(array.offsets, _keys(array.values))
+        parts = [_OPEN, compute.binary_join(items, _NOTHING), _CLOSE]
+    elif types.is_string(kind) or types.is_large_string(kind) or types.is_integer(kind) or types.is_floating(kind):
+        parts = [array.cast(pyarrow.large_string()).cast(_BYTES), _END]
+    else:
+        parts = [pyarrow.array([ascii(value) for value in array.to_pylist()], _BYTES), _END]
+    keys = compute.binary_join_element_wise(*parts, _NOTHING)
+    return compute.if_else(array.is_valid(), keys, _NULL) if array.null_count else keys
