@@ -1,19 +1,32 @@
+import contextlib
+import json
 import os
+import subprocess
 import sys
 
+import needs
+import processes
+import psutil
 import pytest
 
 from ripo_jax.errors import UserError
 from ripo_jax.tasks import maths
 from ripo_jax.tasks.grading import Grade, Grader, Reward
-from ripo_jax.tasks.problem import Problem
+from ripo_jax.tasks.problem import MAX_RESPONSE, Problem
 
 OWN = """
-import os
+import os, subprocess, sys
+
+def busy():
+    child = subprocess.Popen(["sleep", "600"])
+    print(os.getpid(), child.pid, file=sys.stderr, flush=True)
+    return sum(range(10**15))  # holds the interpreter
 
 def reward(response, problem):
     return {
         "ok": lambda: len(problem.prompt) + problem.extra["bonus"],
+        "busy": busy,
+        "quits": lambda: sys.exit(4),
         "pid": os.getpid,
         "raises": lambda: 1 / 0,
         "nan": lambda: float("nan"),
@@ -68,6 +81,25 @@ def reward(response, problem):
         ("boxed", r"\boxed{\frac{1}{2^{98}}}", r"\frac{1}{2^{99}}", 0),
         ("boxed", r"\boxed{0.00001}", "1e-5", 1),
         ("boxed", r"\boxed{4.5\times10^{33}}", "4.5e33", 1),
+        ("boxed", r"\boxed{4.5e33 \text{ erg}}", r"4.5 \times 10^{33}", 1),
+        ("boxed", r"\boxed{4.5\times10^{32}}", "4.5e33", 0),
+        ("boxed", r"\boxed{-1 + 2e}", "2e-1", 1),
+        ("boxed", r"\boxed{0.2}", "2e-1", 1),
+        ("boxed", r"\boxed{e - 5}", "1e-5", 0),
+        ("boxed", r"\boxed{3.8e-10}", "3.89e-10", 0),
+        ("boxed", r"\boxed{x = 0.0000002}", "0.0000003", 0),
+        ("boxed", r"\boxed{(1, 0.0000002)}", "(1, 0.0000003)", 0),
+        ("boxed", r"\boxed{0}", "0.0000003", 0),
+        ("boxed", r"\boxed{(1 + \sqrt{2})^2 - 3 - 2\sqrt{2}}", "0.0", 1),
+        ("boxed", r"\boxed{1 < t \leqslant 2}", "(1, 2]", 1),
+        ("boxed", r"\boxed{1 < t < 2}", "(1, 2]", 0),
+        ("boxed", r"\boxed{(0, \infty)}", r"\{y \mid y > 0\}", 1),
+        ("boxed", r"\boxed{2π}", r"2\pi", 1),
+        ("boxed", r"\boxed{3^{\text{rd}}}", "3", 1),
+        ("boxed", r"\boxed{5 \text{ cm}, 6 \text{ cm}}", "5", 0),
+        ("boxed", r"\boxed{5 \text{ cats and } 6 \text{ dogs}}", "5", 0),
+        ("boxed", r"\boxed{5 \text{ cats and } 6 \text{ dogs}}", "5, 6", 1),
+        ("boxed", r"\boxed{5, 6}", "5", 0),
         ("last_number", "It is −7", "-7", 1),
         ("last_number", "a loss, so -$7", "-7", 1),
         ("last_number", r"\frac{1}{2}", "0.5", 1),
@@ -79,6 +111,28 @@ def reward(response, problem):
 )
 def test_the_maths_reward(answer_format, response, gold, reward):
     assert maths.grade(response, Problem([], gold, answer_format)) == reward
+
+
+def test_a_gold_in_the_prompt_earns_nothing():
+    assert not maths.grade("As above.", Problem([{"role": "user", "content": r"Is it \boxed{2}?"}], "2"))
+
+
+def test_agreement_with_the_labels_of_real_responses():
+    agreed = []
+    for row in map(json.loads, needs.shared("data/grading/pairs.jsonl").read_text().splitlines()):
+        if (boxed := "\\boxed" in row["response"]) or row["source"] == "gsm8k":
+            reward = maths.grade(row["response"], Problem([], row["gold"], "boxed" if boxed else "last_number"))
+            agreed.append(bool(reward) == row["correct"])
+    assert len(agreed) == 539 + 930 and sum(agreed) >= 0.995 * len(agreed)
+
+
+def test_answers_that_are_hard_to_verify():
+    rows = json.loads(needs.shared("data/grading/hardverify_math.json").read_text())
+    right, wrong = (
+        sum(bool(maths.grade(f"\\boxed{{{row[column]}}}", Problem([], row["ground_truth"]))) for row in rows)
+        for column in ("fn_output", "tn_output")
+    )
+    assert right >= 153 and wrong <= 3
 
 
 def test_an_answer_can_be_required_to_follow_the_thinking():
@@ -97,6 +151,7 @@ def test_failures_of_an_own_reward_are_told_apart_from_wrong_answers(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
     problem = Problem([{"role": "user", "content": "abc"}], "", extra={"bonus": 0.5})
     failures = {"raises": "ZeroDivisionError", "nan": "nan", "none": "NoneType", "exits": "status 3"}
+    failures |= {"quits": "SystemExit: 4", "x" * (MAX_RESPONSE + 1): "the limit is 1,000,000"}
     with Grader(Reward(f"{tmp_path}/own.py:reward", memory_gb=1), 1) as grader:
         for response, detail in (failures | ({"greedy": "MemoryError"} if sys.platform == "linux" else {})).items():
             grade = grader.submit(response, problem).result()
@@ -105,6 +160,39 @@ def test_failures_of_an_own_reward_are_told_apart_from_wrong_answers(tmp_path):
         pid = int(grader.submit("pid", problem).result().reward)
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+
+
+def ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_worker_that_died_while_idle_costs_no_answer(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    with Grader(Reward(f"{tmp_path}/own.py:reward"), 1) as grader:
+        worker = psutil.Process(int(grader.submit("pid", Problem([], "")).result().reward))
+        worker.kill()
+        processes.wait_for(lambda: ended(worker), [])
+        assert grader.submit("pid", Problem([], "")).result().status == "graded"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a busy worker lives until its time limit")
+def test_a_busy_worker_and_its_child_die_with_a_run_that_is_killed(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    code = "from ripo_jax.tasks.grading import *\n"
+    code += f"Grader(Reward('{tmp_path}/own.py:reward', timeout_s=3600), 1).submit('busy', Problem([], '')).result()"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=needs.ROOT, stderr=subprocess.PIPE) as run:
+        started = [psutil.Process(int(pid)) for pid in run.stderr.readline().split()]
+        run.kill()
+    try:
+        processes.wait_for(lambda: all(map(ended, started)), [])
+        assert len(started) == 2
+    finally:
+        for process in started:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @pytest.mark.parametrize(

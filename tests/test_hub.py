@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import io
 import json
 import os
 import subprocess
@@ -10,7 +11,11 @@ import threading
 import urllib.parse
 
 import needs
+import pyarrow
+import pyarrow.parquet
 import pytest
+
+from ripo_jax.tasks import catalogue
 
 COMMIT = "a" * 40
 ROW = b'{"problem": "%s", "answer": "1"}\n'
@@ -19,7 +24,9 @@ ROW = b'{"problem": "%s", "answer": "1"}\n'
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         path = urllib.parse.unquote(urllib.parse.urlparse(self.path).path)
-        if path.startswith("/api/datasets/"):
+        if path.startswith("/api/datasets/") and "/tree/" not in path:
+            body = json.dumps({"id": "/".join(path.split("/")[3:5]), "sha": COMMIT}).encode()
+        elif path.startswith("/api/datasets/"):
             prefix = f"/{path.removeprefix('/api/').partition('/tree')[0]}/"
             names = [name.removeprefix(prefix) for name in self.server.files if name.startswith(prefix)]
             body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]).encode()
@@ -75,6 +82,7 @@ def python(model_dir, tmp_path):
         )
         return subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True)
 
+    run.files = server.files
     yield run
     server.shutdown()
     server.server_close()
@@ -96,6 +104,74 @@ def test_data_sets(python):
     )
     assert result.stdout.splitlines() == ["first second", "third", "fourth Let's"]
     assert "no files for the split 'dev'" in result.stderr
+
+
+# A name, its repository and file by the data's README (a guess where that has none), a sample, and the Hub's columns.
+SETS = """
+dapo_math_17k BytedTsinghua-SIA/DAPO-Math-17k/data/dapo-math-17k.parquet train/dapo_math_17k_sample.parquet
+deepscaler agentica-org/DeepScaleR-Preview-Dataset/deepscaler.json train/deepscaler_sample.parquet problem answer
+gsm8k openai/gsm8k/main/train-00000-of-00001.parquet gsm8k/train.jsonl
+gsm8k_test openai/gsm8k/main/test-00000-of-00001.parquet gsm8k/test.jsonl
+aime24 HuggingFaceH4/aime_2024/data/train-00000-of-00001.parquet eval/aime.parquet problem answer
+aime25 math-ai/aime25/test.jsonl eval/aime25.parquet problem answer
+amc23 math-ai/amc23/test-00000-of-00001.parquet eval/amc23_40.parquet question answer
+amc83 AI-MO/aimo-validation-amc/amc.jsonl eval/amc.parquet problem answer
+hmmt25 MathArena/hmmt_feb_2025/data/train-00000-of-00001.parquet matharena/hmmt_feb_2025.parquet
+brumo25 MathArena/brumo_2025/data/train-00000-of-00001.parquet matharena/brumo_2025.parquet
+cmimc25 MathArena/cmimc_2025/data/train-0.parquet matharena/cmimc_2025.parquet
+smt25 MathArena/smt_2025/data/train-0.parquet matharena/hmmt_feb_2025.parquet
+math500 HuggingFaceH4/MATH-500/test.jsonl eval/math.parquet problem answer
+minerva math-ai/minervamath/test.jsonl eval/minerva.parquet question answer
+olympiad_bench Hothan/OlympiadBench/OlympiadBench/{0}/{0}.parquet eval/olympiad_bench.parquet question final_answer
+""".format("OE_TO_maths_en_COMP")
+LOAD = """
+import json, sys
+from ripo_jax.tasks import formats, sources
+for name in sys.argv[1:]:
+    source = sources.load(name, sources.Layout("last_number", "Not for these.", "nor", "these"))
+    warning, first = formats.mismatch(name, source.problems), source.problems[0]
+    print(json.dumps([source.rows, first.prompt, first.answer_format, warning]))
+"""
+
+
+def hub_copy(sample, columns, path):
+    """The sample's first rows as the Hub has them, with no instruction unless they are DAPO's."""
+    file = needs.shared(f"data/math/{sample}")
+    parquet = file.suffix == ".parquet"
+    rows = (
+        pyarrow.parquet.read_table(file).to_pylist() if parquet else list(map(json.loads, file.open("rb").readlines()))
+    )
+    rows = rows[:100]
+    if columns:
+        prompts = [row["prompt"][0]["content"].removesuffix(f" {catalogue.BOX_INSTRUCTION}") for row in rows]
+        golds = [row["reward_model"]["ground_truth"] for row in rows]
+        rows = [dict(zip(columns, pair, strict=True)) for pair in zip(prompts, golds, strict=True)]
+    if path.endswith(".parquet"):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream := io.BytesIO())
+        return rows, stream.getvalue()
+    return rows, (json.dumps(rows) if path.endswith(".json") else "\n".join(map(json.dumps, rows))).encode()
+
+
+def test_every_known_source_is_fetched_and_then_loads_offline(python):
+    expected = {}
+    for name, path, sample, *columns in map(str.split, SETS.strip().splitlines()):
+        rows, python.files[f"/datasets/{path}"] = hub_copy(sample, columns, path)
+        if name == "dapo_math_17k":
+            expected[name] = [len(rows), rows[0]["prompt"][0]["content"], "answer_line", None]
+        else:
+            question = rows[0].get("problem") or rows[0]["question"]
+            expected[name] = [len(rows), f"{question} {catalogue.BOX_INSTRUCTION}", "boxed", None]
+    assert set(expected) == {name for name, known in catalogue.KNOWN.items() if known.repo}
+    for offline in "01":
+        result = python("-c", LOAD, *expected, offline=offline)
+        assert list(map(json.loads, result.stdout.splitlines())) == list(expected.values()), result.stderr
+        assert "smt25 should have 53 rows, but MathArena/smt_2025 has 30" in result.stderr
+        python.files.clear()
+
+
+def test_a_data_set_that_was_never_fetched_is_explained_offline(python):
+    result = python(needs.ROOT / "main.py", "data", "aime24", offline="1")
+    assert result.stderr.startswith("Error: Could not list the data set HuggingFaceH4/aime_2024")
 
 
 def test_a_recipe_whose_model_the_hub_lacks_says_so(python, tmp_path):
