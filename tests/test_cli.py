@@ -13,7 +13,13 @@ from ripo_jax.models import weights
 def test_the_maths_recipe_trains_and_resumes_from_the_command_line(model_dir, tmp_path):
     (tmp_path / "sums.jsonl").write_text('{"prompt": "1+1", "answer": 2}\n')
     sizes = "rollout.prompts=2 rollout.max_prompt_tokens=8 rollout.max_new_tokens=4 train.minibatch_prompts=1"
-    overrides = [f"model.path={model_dir}", "task.train=sums.jsonl", "task.workers=1", *sizes.split()]
+    overrides = [
+        f"model.path={model_dir}",
+        "task.train=sums.jsonl",
+        "task.eval=sums.jsonl",
+        "task.workers=1",
+        *sizes.split(),
+    ]
     command = [sys.executable, needs.ROOT / "main.py", "--config=ripo_qwen", *(f"--config.{o}" for o in overrides)]
     for steps in ("1", "2"):
         env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
@@ -22,6 +28,7 @@ def test_the_maths_recipe_trains_and_resumes_from_the_command_line(model_dir, tm
         )
         assert result.returncode == 0, result.stderr
     (run,) = (tmp_path / "runs").iterdir()
+    assert "before (step 0)" in result.stdout and "last (step 2)" in result.stdout and (run / "report.html").exists()
     assert "Resuming after step 1" in result.stderr and run.name in result.stdout
     assert [json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines()] == [1, 2]
 

@@ -52,7 +52,7 @@ def test_two_hosts_outlive_a_preemption_and_a_kill_and_agree_with_one(model_dir,
     with processes.launched(tmp_path, "eval", f"--workdir={run}", "--config.eval.samples=1", **TWO) as running:
         assert ["pass@1" in process.ends_with(0) for process in running] == [True, False]
     once = dataclasses.replace(config, eval=dataclasses.replace(config.eval, samples=1))
-    assert tiny.rows(run / "eval.jsonl")[-1:] == evaluate.evaluate(once, tmp_path / "one", devices=jax.devices()[:1])
+    assert tiny.rows(run / "eval.jsonl")[-1:] == evaluate.evaluate(once, tmp_path / "one")
     moments = [tiny.stored(folder, 5, "optimizer")["mu"] for folder in (run, tmp_path / "one")]
     chex.assert_trees_all_close(*moments, atol=1e-6, rtol=0)
 

@@ -101,7 +101,12 @@ def _start(given: Namespace) -> config.Config:
     with hosts.together():
         if given.config:
             return config_files.load(given.config, given.overrides)
-        return config_files.overridden(records.read_record(storage.path(given.workdir))["config"], given.overrides)
+        # The sizes that the run was given were for its machines, which need not be these.
+        sizes = {f"rollout.{key}": "none" for key in ("slots", "tensor", "cache_tokens")} | {
+            "rollout.attention": "auto"
+        }
+        stored = records.read_record(storage.path(given.workdir))["config"]
+        return config_files.overridden(stored, sizes | given.overrides)
 
 
 def _say(line: str) -> None:

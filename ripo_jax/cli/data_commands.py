@@ -39,10 +39,10 @@ def grade(given: Namespace) -> None:
     layout, reward, workers, require_finished = _layout(config), Reward(), 2, False
     if config:
         task = config.task
-        reward = Reward(task.reward, task.require_think, task.timeout_s, task.memory_gb)
+        reward = task.grading
         workers, require_finished = task.workers, task.require_finished
         if (known := catalogue.KNOWN.get(task.train)) and "task.answer_format" not in given.overrides:
-            layout = replace(layout, answer_format=known.answer_format)  # as the run graded its own rollouts
+            layout = replace(layout, answer_format=known.answer_format)  # for rows that name none
     rows = [(row.where, *layout.response(row)) for row in files.read(given.file)]
     if not rows:
         raise UserError(f"{given.file} has no rows.")

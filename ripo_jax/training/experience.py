@@ -69,6 +69,8 @@ class Experience:
                 "prompt": graded.prompt.text,
                 "response": response,
                 "answer": graded.prompt.problem.answer,
+                "answer_format": graded.prompt.problem.answer_format,
+                "extra": graded.prompt.problem.extra,
                 "reward": grade.reward,
                 "status": grade.status,
                 "length": int(answer.sampled.sum()),

@@ -53,7 +53,7 @@ class Memory:
         mlp, vocab = arch.mlp // tensor, arch.vocab // tensor
 
         # For each token and layer: its input, and without full recomputation the results of its products.
-        products = 2 * heads + kv + 2 * mlp + arch.embed
+        products = 2 * heads + kv + 2 * mlp + arch.embed // tensor
         kept = arch.embed // tensor + {"full": 0, "light": 1, "off": 3}[compute.remat(length)] * products
         # The peak is in the head's backward pass or in a layer's, when the layers' new gradient exists too.
         matrices = 0 if arch.lora_rank else weights.per_device(arch, self.mesh, MATRICES)
