@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +26,8 @@ from ripo_jax.tokenizer import Tokenizer
 from ripo_jax.training import checkpoints
 from ripo_jax.training.layout import architecture, compute_type
 
+_log = logging.getLogger(__name__)
+
 
 def evaluate(
     config: configs.Config,
@@ -45,9 +48,10 @@ def evaluate(
     with contextlib.ExitStack() as stack:
         with hosts.together():
             grader = stack.enter_context(Grader(config.task.grading, config.task.workers))
-            files = ModelFiles(record.get("model_location", config.model.path), record.get("model_revision"))
+            pinned = record if "data_fingerprint" in record else {}  # a training run's model, wherever we now stand
+            files = ModelFiles(pinned.get("model_location", config.model.path), pinned.get("model_revision"))
             arch, tokenizer = architecture(config, files.json("config.json", required=True)), Tokenizer(files)
-            benchmarks = Benchmarks(config, tokenizer, arch.max_positions, (files.revision, grader.source))
+            benchmarks = Benchmarks(config, tokenizer, arch.max_positions, files.stamp(), grader.source)
             mesh = sharding.make_mesh(devices, *sharding.mesh_shape(len(devices), width=arch.embed))
             resident = weights.per_device(arch, mesh) * dtype.itemsize
             sampler = evaluator.sampler(config, benchmarks, tokenizer, arch, mesh, dtype, resident)
@@ -68,6 +72,8 @@ def evaluate(
                 _write_record(config, run, files)
             with stop.listening():
                 measure.evaluate(Transformer(arch, named), step)
+        else:
+            _log.info("Step %d has been evaluated in this way already.", step)
         return sorted(measure.results(step), key=lambda row: config.task.eval_sources.index(row["source"]))
 
 

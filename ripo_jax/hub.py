@@ -1,6 +1,7 @@
 """Files from a local folder or the Hugging Face Hub."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,6 +41,18 @@ class ModelFiles:
                 if not (known or _status(error) == 404 or huggingface_hub.is_offline_mode()):
                     raise
                 return None
+
+    def stamp(self) -> str | None:
+        """Differs between versions of the weights: the revision, or a hash of a part of each local file."""
+        if not self._local:
+            return self.revision
+        digest = hashlib.sha256()
+        for path in sorted(self._folder.glob("*.safetensors")):
+            with path.open("rb") as file:
+                for part in range(16):
+                    file.seek(path.stat().st_size * part // 16)
+                    digest.update(file.read(2**16))
+        return digest.hexdigest()
 
     def require(self, name: str) -> Path:
         if found := self.find(name):

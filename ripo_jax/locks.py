@@ -17,8 +17,12 @@ _log = logging.getLogger(__name__)
 LEASE_SECONDS = 40.0
 
 
-def _taken(folder: epath.Path) -> UserError:
-    return UserError(f"Another run is using {folder}. Stop it, or choose another --workdir.")
+class Taken(UserError):
+    """Another process holds the lock."""
+
+
+def _taken(folder: epath.Path) -> Taken:
+    return Taken(f"Another run is using {folder}. Stop it, or choose another --workdir.")
 
 
 class FileLock:

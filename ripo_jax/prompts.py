@@ -46,7 +46,7 @@ class Prompts:
         self._prompts = [Prompt(number, *row) for number, row in enumerate(fitting)]
         if not self._prompts:
             raise UserError(
-                f"Every prompt of {name} is longer than rollout.max_prompt_tokens, which is {limit}. "
+                f"Every prompt of {name} is longer than rollout.max_prompt_tokens, or the context, allows: {limit}. "
                 f"The shortest has {min(map(len, encoded))} tokens."
             )
         self.counts = {

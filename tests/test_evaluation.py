@@ -8,6 +8,7 @@ import chex
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import scipy.stats
 import tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -53,7 +54,7 @@ def test_the_table_shows_the_best_step_beside_the_last_and_never_mixes_settings(
 
     scores = {0: (0.9, 0.9), 10: (0.7, 0.1), 20: (0.5, 0.5), 30: (0.6, 0.2)}
     rows = [line(step, source, avg) for step, pair in scores.items() for source, avg in zip("ab", pair, strict=True)]
-    rows += [line(15, "a", 1.0), line(30, "a", 1.0, samples=128)]
+    rows += [line(15, "a", 1.0), line(30, "a", 1.0, samples=128), line(30, "one-off", 1.0)]
     assert tables.highlights(tables.by_step(rows)) == {"before": 0, "best": 20, "last": 30}
     assert text.training(rows).split()[-9::3] == ["60.0", "20.0", "40.0"]
 
@@ -179,3 +180,18 @@ def test_weights_and_biases_gets_one_run_across_launches(settings, tmp_path, mon
         metrics = loop.train(settings(steps=steps, log__wandb_project="p"), tmp_path / "run", ONE)
     assert opened[0]["id"] == opened[1]["id"] and opened[1]["config"]["steps"] == 2 and logged[1::2] == ["end"] * 2
     assert [(row["step"], row["train/loss"]) for row in logged[::2]] == [(row["step"], row["loss"]) for row in metrics]
+
+
+def test_nothing_stale_is_reused_and_a_failing_reward_or_a_cut_line_stops_nothing(evaluated, tmp_path):
+    model = tiny.write_model(tmp_path / "own")
+
+    def measure(reward):
+        config = evaluated(model__path=str(model), task__eval=f"{tmp_path}/first.jsonl", reward=reward)
+        return evaluate.evaluate(config, tmp_path / "alone", devices=ONE)[0]
+
+    first = measure("always")
+    with (tmp_path / "alone/eval.jsonl").open("a") as file:
+        file.write('{"step": 0, "sou')
+    assert (first["avg"], measure("broken")["grading_errors"]) == (1, 12)
+    safetensors.numpy.save_file(tiny.random_tensors(tiny.CONFIG, seed=1), model / "model.safetensors")
+    assert measure("always")["file"] != first["file"] and len(tiny.rows(tmp_path / "alone/eval.jsonl")) == 3

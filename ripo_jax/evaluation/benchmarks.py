@@ -22,8 +22,10 @@ _log = logging.getLogger(__name__)
 class Benchmarks:
     """No problem is dropped for its length while the model's context has room for it, or the score would change."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, context: int, origin: Sequence[Any]) -> None:
-        """`origin` is whatever else, beside the settings, decides the samples and their grades."""
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, context: int, model: str | None, reward_source: str | None
+    ) -> None:
+        """`model` tells these weights from others at the same path."""
         self.max_new_tokens = limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
         if limit >= context:
             raise UserError(f"eval.max_new_tokens is {limit}, but the model's context is {context} tokens.")
@@ -31,10 +33,18 @@ class Benchmarks:
         self.max_tokens = limit + max((len(prompt.tokens) for source in self.sources for prompt in source), default=0)
         self.fingerprints = {source.name: source.fingerprint() for source in self.sources}
         task, how = config.task, config.eval
-        self.settings = {"samples": how.samples, "temperature": how.temperature, "top_p": how.top_p}
+        self.settings: dict[str, Any] = {"samples": how.samples, "temperature": how.temperature, "top_p": how.top_p}
         self.settings |= {"max_new_tokens": limit, "require_think": task.require_think}
-        self.settings |= {"require_finished": task.require_finished}
-        self._identity = [self.settings, config.seed, config.model.dtype, task.answer_format, *origin]
+        reward = task.reward.rpartition(":")[2]
+        reward += f"-{hashlib.sha256(reward_source.encode()).hexdigest()[:8]}" if reward_source else ""
+        self.settings |= {"require_finished": task.require_finished, "reward": reward}
+        self.settings |= {"seed": config.seed, "dtype": config.model.dtype}
+        self._identity = [self.settings, model, task.timeout_s, task.memory_gb]
+        for source in self.sources:
+            if dropped := source.counts["overlong"]:
+                _log.warning(
+                    "%s loses %d problems, which leave no room for %d new tokens.", source.name, dropped, limit
+                )
         if how.temperature == 0 and how.samples > 1:
             _log.warning("eval.temperature is 0, so all %d samples of a problem will be the same.", how.samples)
 
@@ -64,6 +74,7 @@ class Benchmarks:
             "step": step,
             "source": source.name,
             "problems": len(source),
+            "dropped": source.counts["overlong"],
             "samples": count,
             "avg": float(scores.mean()),
             "avg_interval": list(statistics.interval(scores)),

@@ -76,7 +76,9 @@ class Evaluator:
             row
             for row in self._store.results()
             if step in (None, row["step"])
-            and any(row["file"] == self._benchmarks.file(source, row["step"]) for source in self._benchmarks.sources)
+            and any(
+                row["file"].endswith(self._benchmarks.file(source, row["step"])) for source in self._benchmarks.sources
+            )
         ]
 
     def missing(self, step: int) -> list[Prompts]:
@@ -87,7 +89,7 @@ class Evaluator:
         """Completes the step's lines in `eval.jsonl`, and returns the new ones. The sources share the sampler."""
         if not self.missing(step):
             return []
-        with self._store.locked(step):
+        with self._store.locked(step, self._attempt.stop):
             files = {source: self._benchmarks.file(source, step) for source in self.missing(step)}
             found = {source: self._store.resume(file, self._samples) for source, file in files.items()}
             todo = [(s, prompt) for s in files for prompt in s if prompt.number >= len(found[s]) // self._samples]
@@ -98,7 +100,7 @@ class Evaluator:
                     self._store.append(files[source], rows)
                     found[source] += brief(rows)
             results = [self._benchmarks.result(source, step, samples) for source, samples in found.items()]
-            self._store.append("eval.jsonl", results)
+            self._store.record(results)
         _log.info("Step %d: %s.", step, ", ".join(f"{row['source']} {row['avg']:.3f}" for row in results))
         return results
 
@@ -106,7 +108,9 @@ class Evaluator:
         # A sample's draws follow from its source, problem and index, whatever else is evaluated beside it.
         starts = [int(self._benchmarks.fingerprints[s.name][:7], 16) + p.number * self._samples for s, p in part]
         draws = np.add.outer(starts, np.arange(self._samples))
-        groups = self._attempt(model, [prompt for _, prompt in part], self._samples, self._key, Stopwatch(), draws)
+        groups = self._attempt(
+            model, [prompt for _, prompt in part], self._samples, self._key, Stopwatch(), draws, False
+        )
         rows: dict[Prompts, list[dict[str, Any]]] = {}
         for (source, prompt), group in zip(part, groups, strict=True):
             rows.setdefault(source, []).extend(_row(prompt, g, attempt) for g, attempt in enumerate(group))

@@ -1,7 +1,10 @@
 """Where an evaluation's samples and results are kept. The first host alone reads and writes them."""
 
 import contextlib
+import itertools
 import json
+import logging
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +12,9 @@ from etils import epath
 
 from ripo_jax import hosts, locks, storage
 from ripo_jax.records import as_lines, read_rows
+from ripo_jax.stopping import Stop
 
+_log = logging.getLogger(__name__)
 _KEPT_IN_MEMORY = ("problem", "reward", "status", "length", "finished")
 
 
@@ -28,14 +33,35 @@ class Store:
         return read_rows(self._run / "eval.jsonl")
 
     @contextlib.contextmanager
-    def locked(self, step: int) -> Iterator[None]:
-        """One step at a time, so that `eval` can work on a checkpoint while training goes on."""
-        hosts.on_leader(lambda: setattr(self, "_lock", locks.acquire(self._run / "eval" / str(step))))()
+    def locked(self, step: int, stop: Stop) -> Iterator[None]:
+        """One step at a time, so that `eval` can work beside training. If both want the same step, one waits."""
+        for attempt in itertools.count():
+            if self._try_lock(step):
+                break
+            if not attempt:
+                _log.info("Another process is evaluating step %d. Waiting for it.", step)
+            hosts.gather(stop.poll)
+            time.sleep(2)
         try:
             yield
         finally:
             if self._lock:
                 self._lock.release()
+
+    @hosts.on_leader
+    def _try_lock(self, step: int) -> bool:
+        try:
+            self._lock = locks.acquire(self._run / "eval" / str(step))
+        except locks.Taken:
+            return False
+        return True
+
+    @hosts.on_leader
+    def record(self, results: Sequence[dict[str, Any]]) -> None:
+        """Written anew, so that no line follows one that a kill cut short."""
+        file = self._run / "eval.jsonl"
+        with storage.explained(file):
+            storage.replace(file, as_lines([*read_rows(file), *results]))
 
     @hosts.on_leader
     def resume(self, file: str, samples: int) -> list[dict[str, Any]]:

@@ -15,9 +15,9 @@ Step = dict[str, Row]  # one step's lines, by source
 
 
 def by_step(rows: Iterable[Row]) -> dict[int, Step]:
-    """The steps that can be compared with the last: they have the same settings, and all of its sources and problems.
+    """The largest table whose steps can be compared: they have the same settings, sources and problems.
 
-    Of several settings, those that cover the most steps are taken, and then the newest.
+    Of equal choices the newest is taken. So a one-off evaluation never displaces a run's curve.
     """
     protocols: dict[str, dict[int, Step]] = collections.defaultdict(lambda: collections.defaultdict(dict))
     for row in rows:
@@ -25,12 +25,18 @@ def by_step(rows: Iterable[Row]) -> dict[int, Step]:
     if not protocols:
         return {}
     steps = max(reversed(protocols.values()), key=len)
-    wanted = {source: row["fingerprint"] for source, row in steps[max(steps)].items()}
-    return {
-        step: {source: lines[source] for source in wanted}
-        for step, lines in sorted(steps.items())
-        if all(source in lines and lines[source]["fingerprint"] == mark for source, mark in wanted.items())
-    }
+
+    def having(wanted: Step) -> dict[int, Step]:
+        return {
+            step: {source: lines[source] for source in wanted}
+            for step, lines in sorted(steps.items())
+            if all(lines.get(source, {}).get("fingerprint") == row["fingerprint"] for source, row in wanted.items())
+        }
+
+    return max(
+        (having(steps[step]) for step in sorted(steps, reverse=True)),
+        key=lambda found: len(found) * len(found[max(found)]),
+    )
 
 
 def mean(step: Step) -> float:

@@ -10,7 +10,8 @@ from ripo_jax.evaluation.tables import Row, Step
 
 def training(rows: Sequence[Row]) -> str:
     """Accuracy before training, at the best step and at the last."""
-    steps = tables.by_step(rows)
+    final = min(rows, key=lambda row: -row["step"], default={})  # the first to reach the last step is training's own
+    steps = tables.by_step(row for row in rows if row["settings"] == final["settings"])
     if not steps:
         return ""
     shown = [_averages(f"{label} (step {step})", steps[step]) for label, step in tables.highlights(steps).items()]
@@ -29,6 +30,8 @@ def one_step(rows: Sequence[Row]) -> str:
     lines.append(line("mean length", [row["length_mean"] for row in rows], ".0f"))
     for label in ("truncated", "no answer"):
         lines.append(line(label, [row[f"{label.replace(' ', '_')}_share"] for row in rows], ".0%"))
+    if any(failed := [row["grading_timeouts"] + row["grading_errors"] for row in rows]):
+        lines.append(line("not graded", failed, ".0f"))
     return _aligned(step, lines)
 
 
@@ -43,4 +46,4 @@ def _aligned(step: Step, lines: list[list[str]]) -> str:
     cells = [line[: -1 if len(step) == 1 else None] for line in (["", *step, "mean"], *lines)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     body = ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in cells]
-    return "\n".join([f"Held-out accuracy in %: avg@{samples}, with 95% intervals over problems", *body])
+    return "\n".join([f"Held-out accuracy (mean reward × 100): avg@{samples}, with 95% intervals over problems", *body])

@@ -48,15 +48,21 @@ class Attempter:
         key: jax.Array,
         watch: Stopwatch,
         draws: np.ndarray | None = None,
+        strict: bool = True,
     ) -> list[list[Attempt]]:
-        """`size` attempts at each prompt, the same on every host. `draws` is as in `Sampler.stream`."""
+        """`size` attempts at each prompt, the same on every host. `draws` is as in `Sampler.stream`.
+
+        If `strict`, a reward that fails on all of them is an error.
+        """
         hosts.gather(self.stop.poll)
         tokens = [prompt.tokens.tolist() for prompt in prompts]
         stream = self.sampler.stream(model, tokens, size, self.max_new_tokens, key, hosts.share(), draws)
         found = collections.ChainMap(*hosts.gather(lambda: self._own_share(stream, prompts, size, watch)))
         groups = [[found[q * size + g] for g in range(size)] for q in range(len(prompts))]
         attempts = [attempt for group in groups for attempt in group]
-        _report_failures([attempt.grade for attempt in attempts if self._is_graded(attempt.answer)], len(attempts))
+        _report_failures(
+            [attempt.grade for attempt in attempts if self._is_graded(attempt.answer)], len(attempts), strict
+        )
         return groups
 
     def _is_graded(self, answer: Answer) -> bool:
@@ -82,9 +88,9 @@ class Attempter:
         return own | {number: own[number]._replace(grade=grade.result()) for number, grade in pending.items()}
 
 
-def _report_failures(grades: list[Grade], answers: int) -> None:
+def _report_failures(grades: list[Grade], answers: int, strict: bool) -> None:
     failures = [grade for grade in grades if grade.status in ("error", "timeout")]
-    if len(failures) == len(grades) >= min(answers, 4):  # fewer may be graded, when truncated ones are not
+    if strict and len(failures) == len(grades) >= min(answers, 4):  # fewer may be graded, when truncated ones are not
         raise UserError(
             f"task.reward failed on every answer that it was given. The first failure: {failures[0].detail}"
         )

@@ -121,7 +121,7 @@ class RunFolder:
                 aside.mkdir(parents=True, exist_ok=True)
                 storage.replace(aside / name, as_lines(later))
                 _log.info("%d lines of %s have no checkpoint. They are now in %s.", len(later), name, aside)
-            if name == "metrics.jsonl" or (self.path / name).exists():
+            if name == "metrics.jsonl" or later:  # `eval` may be adding to the other just now
                 storage.replace(self.path / name, as_lines(row for row in rows if row["step"] <= step))
 
     @hosts.on_leader

@@ -66,7 +66,7 @@ class Setup:
         evaluated = (
             config if config.eval.every else dataclasses.replace(config, task=dataclasses.replace(task, eval=""))
         )
-        self.benchmarks = Benchmarks(evaluated, tokenizer, arch.max_positions, (self.files.revision, reward_source))
+        self.benchmarks = Benchmarks(evaluated, tokenizer, arch.max_positions, self.files.stamp(), reward_source)
         self._overlap = self.benchmarks.report_overlap(self.prompts)
         self._try_objective()
         trackers.check(config.log.wandb_project)
