@@ -97,6 +97,7 @@ def test_the_sharded_programs_lower_with_their_kernels(devices, platform, calls,
     ("devices", "size", "dtype", "expected"),
     [
         ("h100:1", 128, "bfloat16", ["mosaic", "mosaic"]),
+        ("h100:1", 64, "bfloat16", ["cudnn", "mosaic"]),
         ("h100:1", 96, "bfloat16", ["xla", "xla"]),
         ("h100:1", 128, "float32", ["xla", "xla"]),
         ("a100:1", 128, "bfloat16", ["cudnn", "xla"]),

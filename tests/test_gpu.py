@@ -23,8 +23,11 @@ def require(section, backend):
         pytest.skip(f"{backend.name} does not run on this GPU")
 
 
-@pytest.mark.parametrize("heads", HEADS, ids=str)
-@pytest.mark.parametrize("backend", [backends.HOPPER_PACKED, backends.CUDNN], ids=lambda backend: backend.name)
+@pytest.mark.parametrize(
+    ("backend", "heads"),
+    [(b, heads) for b in (backends.HOPPER_PACKED, backends.CUDNN) for heads in HEADS if heads[2] in b.head_sizes],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
 def test_training_kernels_match_plain_attention(backend, heads):
     require("train", backend)
     errors = comparisons.packed_errors(backend, *heads)
@@ -41,7 +44,7 @@ def test_decoding_kernels_match_plain_attention(backend, heads):
 @pytest.fixture
 def run(tmp_path):
     def train(name, *args, **changes):
-        model = tiny.write_model(tmp_path / "model", model_type="qwen3", head_dim=64)
+        model = tiny.write_model(tmp_path / "model", model_type="qwen3", head_dim=128)
         config = tiny.run_config(model, tmp_path, *args, train__microbatch_tokens=128, **changes)
         return loop.train(config, tmp_path / name, jax.devices()[:1])
 

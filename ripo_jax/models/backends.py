@@ -31,7 +31,8 @@ class Backend:
 XLA = Backend("xla", "xla")
 SPLASH = Backend("splash", "tpu", grain=512, shares_prompts=False)
 TPU_PAGED = Backend("paged", "tpu", head_sizes=(128,))
-HOPPER_PACKED = Backend("mosaic", "hopper_packed", grain=128, skips_blocks=True)
+# With heads of 64 it is right in the interpreter, but on an H100 it did not finish.
+HOPPER_PACKED = Backend("mosaic", "hopper_packed", head_sizes=(128,), grain=128, skips_blocks=True)
 HOPPER_PAGED = Backend("mosaic", "hopper_paged")
 CUDNN = Backend("cudnn", "cudnn", grain=512, shares_prompts=False, answers_per_row=cudnn.SEGMENTS, skips_blocks=True)
 

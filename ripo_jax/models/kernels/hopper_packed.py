@@ -47,7 +47,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array) -> tupl
             q_tile[...] = mixed.astype(q_tile.dtype)
             mosaic.store((q_tile, out.at[b, tokens, h]), (normaliser_tiles.at[own], normaliser.at[b, h, tokens]))
 
-        _roles(compute, keys.stream, size)
+        _roles(compute, keys.stream)
 
     out_type = (jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct((rows, heads, length), jnp.float32))
     scratch = (mosaic.tiles(_OWNERS, ROWS, size), _vectors(_OWNERS), _ready(1), *_Keys.scratch(BLOCK, size))
@@ -102,7 +102,7 @@ def _query_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, 
             q_tile[...] = (total * (1 / math.sqrt(size))).astype(q_tile.dtype)
             mosaic.store((q_tile, d_q.at[b, tokens, h]))
 
-        _roles(compute, keys.stream, size)
+        _roles(compute, keys.stream)
 
     owned = (*[mosaic.tiles(_OWNERS, ROWS, size)] * 2, *[_vectors(_OWNERS)] * 2, _ready(4))
     kernel = _launch(attention_dq, q, jax.ShapeDtypeStruct(q.shape, q.dtype), (*owned, *_Keys.scratch(ROWS, size)))
@@ -163,7 +163,7 @@ def _key_value_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Arr
             pl.run_scoped(accumulate, *[plgpu.ACC((ROWS, size), jnp.float32)] * 2)
             mosaic.store((key_tile, d_k.at[b, tokens, head]), (value_tile, d_v.at[b, tokens, head]))
 
-        _roles(compute, lambda: ring.write(copies), size)
+        _roles(compute, lambda: ring.write(copies))
 
     slots = 2 * _SLOTS
     owned = (*[mosaic.tiles(_OWNERS, ROWS, size)] * 2, plgpu.SMEM((_OWNERS, ROWS), jnp.int32), _ready(3))
@@ -237,20 +237,17 @@ def _launch(body: Callable[..., None], owned: jax.Array, out_type: Any, scratch:
     )
 
 
-def _roles(compute: Callable[[jax.Array], None], stream: Callable[[], None], size: int) -> None:
-    """Large heads need the streaming warpgroup's registers. Asking for more than the block was given waits for ever."""
+def _roles(compute: Callable[[jax.Array], None], stream: Callable[[], None]) -> None:
     own = jax.lax.axis_index("warpgroup")
 
     @pl.when(own < _OWNERS)
     def _() -> None:
-        if size > 64:
-            plgpu.set_max_registers(232, action="increase")
+        plgpu.set_max_registers(232, action="increase")
         compute(own)
 
     @pl.when(own == _OWNERS)
     def _() -> None:
-        if size > 64:
-            plgpu.set_max_registers(40, action="decrease")
+        plgpu.set_max_registers(40, action="decrease")
         stream()
 
 
