@@ -43,8 +43,9 @@ def test_hopper_packed(hopper):
     assert_small(comparisons.packed_errors(backends.HOPPER_PACKED, 4, 2, 128, length=384))
 
 
-def test_hopper_paged(hopper):
-    assert_small(comparisons.paged_errors(backends.HOPPER_PAGED, 6, 2, 64, lengths=(1, 64, 400)))
+@pytest.mark.parametrize("longest", [200, 400], ids=["in one part", "in two"])
+def test_hopper_paged(longest, hopper):
+    assert_small(comparisons.paged_errors(backends.HOPPER_PAGED, 6, 2, 64, lengths=(1, 64, longest)))
 
 
 def test_splash(monkeypatch):
