@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: install quickstart test test-tpu test-gpu lint
+.PHONY: install quickstart test test-slow test-tpu test-gpu lint
 
 install: .venv/installed
 
@@ -8,7 +8,10 @@ quickstart: install
 	.venv/bin/python main.py --config=configs/quickstart.py
 
 test: install
-	.venv/bin/python -m pytest -n 2 --dist loadfile -m "not tpu and not gpu"
+	.venv/bin/python -m pytest -n 2 --dist loadfile -m "not slow and not tpu and not gpu"
+
+test-slow: install
+	.venv/bin/python -m pytest -n 2 --dist loadfile -m slow
 
 # Compiles for a TPU slice, on any x86 Linux machine. libtpu gets a folder of its own, so that nothing else loads it.
 test-tpu: install

@@ -39,6 +39,7 @@ def hopper(monkeypatch):
         yield
 
 
+@pytest.mark.slow
 def test_hopper_packed(hopper):
     assert_small(comparisons.packed_errors(backends.HOPPER_PACKED, 4, 2, 128, length=384))
 

@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import needs
+import pytest
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_outlives_a_kill_and_keeps_a_second_run_out(model_dir, tmp_path):
     """With the real storage clients, and a server that stands in for the bucket."""
     command = [*needs.no_network(), sys.executable, needs.ROOT / "tests/bucket_scenario.py", model_dir, tmp_path]

@@ -53,6 +53,7 @@ def test_transformers_reads_the_export(rank, family, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("rank", [0, 8])
+@pytest.mark.slow
 def test_the_quickstart_s_model_exports(rank, tmp_path):
     """One short step, in which an entropy bonus moves the weights whatever the rewards are."""
     _, transformers = needs.oracle()

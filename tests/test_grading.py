@@ -126,6 +126,7 @@ def test_agreement_with_the_labels_of_real_responses():
     assert len(agreed) == 539 + 930 and sum(agreed) >= 0.995 * len(agreed)
 
 
+@pytest.mark.slow
 def test_answers_that_are_hard_to_verify():
     rows = json.loads(needs.shared("data/grading/hardverify_math.json").read_text())
     right, wrong = (

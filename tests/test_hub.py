@@ -88,6 +88,7 @@ def python(model_dir, tmp_path):
     server.server_close()
 
 
+@pytest.mark.slow
 def test_a_model_is_fetched_and_then_works_offline(python):
     code = "from ripo_jax import hub, tokenizer; f = hub.ModelFiles('me/%s')\n"
     code += "print(f.revision, tokenizer.Tokenizer(f).stop_ids)"

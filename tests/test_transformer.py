@@ -83,6 +83,7 @@ def test_logits_match_those_recorded_from_transformers(family, tmp_path):
     np.testing.assert_allclose(logits[0, -1], recorded["logits"][family], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_real_smollm_matches_transformers():
     tokenizer = Tokenizer(ModelFiles(str(needs.smollm())))
     questions = ["Why is the sky blue? Explain it to a child.", "Compute 17 + 25."]
