@@ -93,7 +93,10 @@ def test_check_reports_each_finding_and_leaves_nothing(tolerance, settings, tmp_
 @pytest.mark.tpu
 def test_ripo_on_8b_compiles_for_a_v5e_pod_and_fits():
     env = os.environ | {"PYTHONPATH": str(needs.libtpu()), "XLA_FLAGS": "", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    arguments = flags("Qwen3-8B", "--topology=v5e:4x4", "--config.mesh.tensor=2", "--json")
+    # With the default of 256 slots to a replica, its hidden states would be just the size of a part of a matrix.
+    arguments = flags(
+        "Qwen3-8B", "--topology=v5e:4x4", "--config.mesh.tensor=2", "--config.rollout.slots=960", "--json"
+    )
     command = [*needs.no_network(), sys.executable, needs.ROOT / "main.py", *arguments]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
