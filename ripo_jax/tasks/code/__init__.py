@@ -1,0 +1,1 @@
+"""Programs as answers: their tests, the sandbox, and the reward."""

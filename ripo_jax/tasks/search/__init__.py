@@ -1,0 +1,1 @@
+"""Questions answered with a search engine, as in Search-R1."""
