@@ -25,9 +25,7 @@ class Prompt(NamedTuple):
 
 
 def layout(task: Task) -> sources.Layout:
-    return sources.Layout(
-        task.answer_format, task.instruction, task.prompt_column, task.answer_column, task.reward == "math"
-    )
+    return sources.Layout(task.answer_format, task.instruction, task.prompt_column, task.answer_column, task.reward)
 
 
 class Prompts:
@@ -39,7 +37,7 @@ class Prompts:
         if source is None:
             _log.info("Reading %s.", name)
             source = sources.load(name, layout(task))
-        self._seed, self._own_reward, self._instruction = config.seed, task.reward != "math", task.instruction
+        self._seed, self._own_reward, self._instruction = config.seed, layout(task).own_reward, task.instruction
         texts = [tokenizer.template.prompt(problem.messages, config.task.system_prompt) for problem in source.problems]
         encoded = [np.array(tokenizer.encode_prompt(text), np.int32) for text in texts]
         fitting = [row for row in zip(source.problems, texts, encoded, strict=True) if len(row[2]) <= limit]
@@ -59,7 +57,7 @@ class Prompts:
             "%s: %d problems. Dropped: %d duplicates, %d with no answer, %d over %d tokens.",
             *(name, *self.counts.values(), limit),
         )
-        if not self._own_reward and (warning := formats.mismatch(name, source.problems, task.system_prompt)):
+        if task.reward == "math" and (warning := formats.mismatch(name, source.problems, task.system_prompt)):
             _log.warning(warning)
 
     def __len__(self) -> int:

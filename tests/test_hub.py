@@ -162,7 +162,7 @@ def test_every_known_source_is_fetched_and_then_loads_offline(python):
         else:
             question = rows[0].get("problem") or rows[0]["question"]
             expected[name] = [len(rows), f"{question} {catalogue.BOX_INSTRUCTION}", "boxed", None]
-    assert set(expected) == {name for name, known in catalogue.KNOWN.items() if known.repo}
+    assert set(expected) == {name for name, known in catalogue.KNOWN.items() if known.repo and known.task == "math"}
     for offline in "01":
         result = python("-c", LOAD, *expected, offline=offline)
         assert list(map(json.loads, result.stdout.splitlines())) == list(expected.values()), result.stderr

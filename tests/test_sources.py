@@ -143,7 +143,7 @@ def test_copies_are_merged_across_batches_and_a_broken_row_keeps_its_number(tmp_
     source = sources.load(str(path))
     assert pairs(source) == [(f"q{i}", str(i)) for i in range(1, 700)]
     assert (source.rows, source.duplicates, source.unanswered) == (4900, 699 * 6, 7)
-    assert len(sources.load(str(path), sources.Layout(need_answers=False)).problems) == 4900  # a reward may read `id`
+    assert len(sources.load(str(path), sources.Layout(task="own.py:reward")).problems) == 4900  # a reward may read `id`
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([*rows, {"answer": "1"}]), path)
     with pytest.raises(UserError, match="a.parquet, row 4901: the prompt must be text"):
         sources.load(str(path))

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 from ripo_jax import fields
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import catalogue, files, formats, overlap, sources
+from ripo_jax.tasks import catalogue, formats, overlap, sources
+from ripo_jax.tasks.code import cases
 from ripo_jax.tasks.grading import Grade, Grader, Reward
 from ripo_jax.tasks.problem import Problem
 
@@ -23,15 +24,24 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _SECTIONS = ("model", "task", "rollout")  # those that these commands read
+_SHOWN = 500  # characters of an answer, which may be megabytes of tests
 
 
 def data(given: Namespace) -> None:
     config = _config(given)
-    source = sources.load(given.source, _layout(config))
+    layout = _layout(config)
+    try:
+        source = sources.load(given.source, layout)
+    except sources.WrongTask as error:
+        if config:
+            raise
+        _log.info("Reading %s as --config.task.reward=%s does.", given.source, error.task)
+        layout = replace(layout, task=error.task)
+        source = sources.load(given.source, layout)
     if given.json:
         _print(json.dumps({"prompt": _prompt(problem), "answer": problem.answer}) for problem in source.problems)
     else:
-        _print(_summary(given.source, source, config))
+        _print(_summary(given.source, source, layout.task, config))
 
 
 def grade(given: Namespace) -> None:
@@ -43,7 +53,7 @@ def grade(given: Namespace) -> None:
         workers, require_finished = task.workers, task.require_finished
         if (known := catalogue.KNOWN.get(task.train)) and "task.answer_format" not in given.overrides:
             layout = replace(layout, answer_format=known.answer_format)  # for rows that name none
-    rows = [(row.where, *layout.response(row)) for row in files.read(given.file)]
+    rows = sources.responses(given.file, layout)
     if not rows:
         raise UserError(f"{given.file} has no rows.")
 
@@ -101,17 +111,23 @@ def _prompt(problem: Problem) -> str | list[dict[str, str]]:
     return problem.prompt if len(problem.messages) == 1 else problem.messages
 
 
-def _summary(name: str, source: sources.Source, config: "Config | None") -> Iterator[str]:
+def _summary(name: str, source: sources.Source, task: str, config: "Config | None") -> Iterator[str]:
     problems = source.problems
     first, text = problems[0], problems[0].prompt
     copies = collections.Counter(json.dumps(problem.messages) for problem in problems)
     yield f"Source:          {name}"
     yield f"Rows:            {source.rows}"
+    if source.skipped:
+        yield f"Other rows:      {source.skipped}, skipped: of another task or set"
     yield f"Duplicates:      {source.duplicates}, merged"
-    yield f"Empty answers:   {source.unanswered}, dropped"
+    yield f"{'No usable tests:' if task == 'code' else 'Empty answers:':17}{source.unanswered}, dropped"
     yield f"Problems:        {len(problems)}"
     yield f"Same prompt:     {len(problems) - len(copies)}, kept: each repeats a prompt, but differs in what is graded"
-    yield f"Answer format:   {', '.join(dict.fromkeys(problem.answer_format for problem in problems))}"
+    if task == "code":
+        counts = [len(cases.parse(str(problem.answer))) for problem in problems]
+        yield f"Tests:           median {statistics.median(counts):g}, most {max(counts)}"
+    elif task != "search":
+        yield f"Answer format:   {', '.join(dict.fromkeys(problem.answer_format for problem in problems))}"
     yield f"Other columns:   {', '.join(first.extra) or 'none'}"
 
     system_prompt = config.task.system_prompt if config else "default"
@@ -125,11 +141,13 @@ def _summary(name: str, source: sources.Source, config: "Config | None") -> Iter
         first, text, heading = shown.problem, shown.text, "First prompt, as the model will see it:"
         yield f"Overlong:        {fitting.counts['overlong']} over {limit} tokens, dropped, which leaves {len(fitting)}"
         yield f"Prompt tokens:   median {statistics.median(lengths):g}, longest {max(lengths)}"
-    elif _layout(config).need_answers and (warning := formats.mismatch(name, problems, system_prompt)):
+    elif task == "math" and (warning := formats.mismatch(name, problems, system_prompt)):
         _log.warning(warning)
     if config:
         yield from _overlaps(name, problems, config)
     answer = first.answer if isinstance(first.answer, str) else "  or  ".join(first.answer)
+    if len(answer) > _SHOWN:
+        answer = f"{answer[:_SHOWN]}... ({len(answer):,} characters)"
     yield f"\n{heading}\n{text}\n\nIts answer: {answer}"
 
 

@@ -1,4 +1,4 @@
-"""The sources that are known by name, each with the answer format that its prompts ask for."""
+"""The sources that are known by name, each with its task and the answer format that its prompts ask for."""
 
 import dataclasses
 
@@ -14,9 +14,22 @@ class Known:
     rows: int | None = None  # a benchmark's size, since scores on another edition are not comparable
     answer_format: AnswerFormat = "boxed"
     instruction: str = BOX_INSTRUCTION
+    task: str = "math"
+    prompt_column: str = ""
+    data_source: str = ""  # if set, only the rows with this in the column of that name
+
+
+def _code(repo: str, file: str, rows: int | None = None, data_source: str = "") -> Known:
+    return Known(repo, file, rows, instruction="", task="code", data_source=data_source)
+
+
+def _search(repo: str, file: str, rows: int | None = None) -> Known:
+    """Takes the bare question even where there is a prompt, so that training and evaluation share one instruction."""
+    return Known(repo, file, rows, instruction="", task="search", prompt_column="question,prompt")
 
 
 _OLYMPIAD = "OE_TO_maths_en_COMP"
+_EURUS, _FLASHRAG = "PRIME-RL/Eurus-2-RL-Data", "RUC-NLPIR/FlashRAG_datasets"
 
 KNOWN = {
     "arithmetic": Known(answer_format="last_number", instruction=""),
@@ -38,4 +51,19 @@ KNOWN = {
     "math500": Known("HuggingFaceH4/MATH-500", "test.jsonl", 500),
     "minerva": Known("math-ai/minervamath", "test.jsonl", 272),
     "olympiad_bench": Known("Hothan/OlympiadBench", f"OlympiadBench/{_OLYMPIAD}/{_OLYMPIAD}.parquet", 674),
+    "eurus2_code": _code(_EURUS, "train.parquet"),
+    "codeforces": _code(_EURUS, "validation.parquet", data_source="codeforces"),
+    "codecontests": _code(_EURUS, "validation.parquet", data_source="codecontests"),
+    "taco": _code(_EURUS, "validation.parquet", data_source="taco"),
+    "apps": _code(_EURUS, "validation.parquet", data_source="apps"),
+    "humaneval": _code("openai/openai_humaneval", "openai_humaneval/test-00000-of-00001.parquet", 164),
+    "mbpp": _code("google-research-datasets/mbpp", "full/test-00000-of-00001.parquet", 500),
+    "nq_hotpotqa": _search("PeterJinGo/nq_hotpotqa_train", "train.parquet"),
+    "nq": _search(_FLASHRAG, "nq/test.jsonl", 3610),
+    "triviaqa": _search(_FLASHRAG, "triviaqa/test.jsonl", 11313),
+    "popqa": _search(_FLASHRAG, "popqa/test.jsonl", 14267),
+    "hotpotqa": _search(_FLASHRAG, "hotpotqa/dev.jsonl", 7405),
+    "2wikimultihopqa": _search(_FLASHRAG, "2wikimultihopqa/dev.jsonl", 12576),
+    "musique": _search(_FLASHRAG, "musique/dev.jsonl", 2417),
+    "bamboogle": _search(_FLASHRAG, "bamboogle/test.jsonl", 125),
 }

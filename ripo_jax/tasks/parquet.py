@@ -13,6 +13,7 @@ from ripo_jax.tasks.problem import Row, Rows
 Identity = Callable[[list[str]], list[str]]  # of a file's columns, those that tell one row from another
 
 _BATCH = 2048
+_STREAMED_BATCH = 64  # a row of tests may have megabytes
 _BYTES = pyarrow.large_binary()
 # UTF-8 never holds the last four, so the parts of a key cannot run together.
 _NOTHING, _OPEN, _CLOSE, _END, _NULL = (pyarrow.scalar(b, _BYTES) for b in (b"", b"\xfc", b"\xfd", b"\xfe", b"\xff"))
@@ -20,14 +21,18 @@ _NOTHING, _OPEN, _CLOSE, _END, _NULL = (pyarrow.scalar(b, _BYTES) for b in (b"",
 
 def rows(stream: IO[bytes], name: str, identity: Identity | None) -> Rows:
     file = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
-    columns = identity(file.schema_arrow.names) if identity else []
+    if identity and (columns := identity(file.schema_arrow.names)):
+        return _merged(file, name, columns)
+    values = (value for batch in file.iter_batches(_STREAMED_BATCH) for value in batch.to_pylist())
+    return (Row(f"{name}, row {number}", value) for number, value in enumerate(values, 1))
+
+
+def _merged(file: pyarrow.parquet.ParquetFile, name: str, columns: list[str]) -> Rows:
     first: dict[Any, Row] = {}
     counts: collections.Counter[Any] = collections.Counter()
     start = 0
     for batch in file.iter_batches(_BATCH):
-        keys = (
-            _keys(batch.select(columns).to_struct_array()).to_pylist() if columns else range(start, start + len(batch))
-        )
+        keys = _keys(batch.select(columns).to_struct_array()).to_pylist()
         new: dict[Any, int] = {}
         for i, key in enumerate(keys):
             if key not in first:

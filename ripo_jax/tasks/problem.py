@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 AnswerFormat = Literal["boxed", "answer_line", "last_number"]
 
 MAX_ROW = 4_000_000  # characters
+MAX_CODE_ROW = 500_000_000  # a programming problem's row holds its tests
 MAX_RESPONSE = 1_000_000  # characters
 
 
@@ -22,7 +23,7 @@ Rows = Iterator[Row]
 @dataclasses.dataclass(frozen=True)
 class Problem:
     messages: list[dict[str, str]]  # each with a role and a content
-    answer: str | list[str]  # the gold answer, or alternatives of which any is right
+    answer: str | list[str]  # the gold answer, alternatives of which any is right, or a program's tests as JSON
     answer_format: AnswerFormat = "boxed"
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # the row's other columns
 

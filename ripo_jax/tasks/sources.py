@@ -1,7 +1,9 @@
 """Finds a source's rows and turns them into distinct problems."""
 
+import contextlib
 import dataclasses
 import difflib
+import hashlib
 import json
 import logging
 import re
@@ -9,23 +11,26 @@ from pathlib import Path, PurePosixPath
 
 from ripo_jax import hub
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import arithmetic, files, tfds
-from ripo_jax.tasks.catalogue import BOX_INSTRUCTION, KNOWN
-from ripo_jax.tasks.columns import Layout
-from ripo_jax.tasks.problem import Problem, Rows
+from ripo_jax.tasks import arithmetic, columns, files, tfds
+from ripo_jax.tasks.catalogue import BOX_INSTRUCTION, KNOWN, Known
+from ripo_jax.tasks.code import rows as code
+from ripo_jax.tasks.layout import Layout, WrongTask
+from ripo_jax.tasks.problem import MAX_CODE_ROW, MAX_ROW, Problem, Row, Rows
 
-__all__ = ["BOX_INSTRUCTION", "Layout", "Source", "load"]
+__all__ = ["BOX_INSTRUCTION", "Layout", "Source", "WrongTask", "load", "responses"]
 
 _log = logging.getLogger(__name__)
 _GENERATED = {"arithmetic": arithmetic.train, "arithmetic_test": arithmetic.test}
 _USUAL = Layout()
+_MALFORMED_SHARE = 0.05  # scraped sets have a few such rows; more point to a mistake in the file
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     problems: list[Problem]
     duplicates: int  # rows that repeat an earlier one's prompt and answer
-    unanswered: int  # rows whose answer is empty
+    unanswered: int  # rows whose answer is empty, or that have no tests that can be run
+    skipped: int = 0  # rows of the same file that belong to another task or set
 
     @property
     def rows(self) -> int:
@@ -34,24 +39,76 @@ class Source:
 
 def load(name: str, layout: Layout = _USUAL) -> Source:
     """The distinct problems of a source, in its order. A known source has its own format, instruction and columns."""
-    if known := KNOWN.get(name):
-        layout = Layout(known.answer_format, known.instruction, need_answers=layout.need_answers)
-    problems: dict[str, Problem] = {}
-    total = unanswered = 0
-    for row in _rows(name, layout):
-        total += row.copies
-        problem = layout.problem(row)
-        if layout.need_answers and not problem.answer:
-            unanswered += row.copies
-        else:  # A user's own reward may read any column, so there rows are the same only if all of them are.
-            extra = None if layout.need_answers else problem.extra
-            identity = [problem.messages, problem.answer, problem.answer_format, extra]
-            problems.setdefault(json.dumps(identity, default=str), problem)
+    known = KNOWN.get(name)
+    if known:
+        layout = _known_layout(name, known, layout)
+    problems: dict[bytes, Problem] = {}
+    malformed: list[str] = []
+    total = unanswered = skipped = 0
+    with _numbers(layout):
+        for row in _rows(name, layout):
+            if layout.task == "code" and not _is_wanted(row, known):
+                skipped += 1
+                continue
+            total += row.copies
+            try:
+                problem = layout.problem(row)
+            except code.MalformedTests as error:
+                malformed.append(str(error))
+                continue
+            if problem.answer or layout.own_reward:
+                problems.setdefault(_identity(problem, layout), problem)
+            else:
+                unanswered += row.copies
+    if len(malformed) > _MALFORMED_SHARE * total:
+        raise UserError(f"{malformed[0]}\n{len(malformed)} of {total} rows have malformed tests.")
+    if malformed:
+        _log.warning("Dropped %d of %d rows for malformed tests. The first is %s", len(malformed), total, malformed[0])
+        unanswered += len(malformed)
     if not problems:
-        raise UserError(f"The source {name} has no problems{' with an answer' if unanswered else ''}.")
+        hint = f" {skipped} rows were skipped for their ability, which must be code, or their data_source."
+        raise UserError(
+            f"The source {name} has no problems{' with an answer' if unanswered else ''}.{hint if skipped else ''}"
+        )
     if known and known.rows and known.rows != total:
         _log.warning("%s should have %d rows, but %s has %d.", name, known.rows, known.repo, total)
-    return Source(list(problems.values()), total - unanswered - len(problems), unanswered)
+    return Source(list(problems.values()), total - unanswered - len(problems), unanswered, skipped)
+
+
+def responses(file: str, layout: Layout) -> list[tuple[str, str, Problem, bool]]:
+    """For each row: its place, its response, its problem, and whether the response was finished."""
+    with _numbers(layout):
+        return [(row.where, *layout.response(row)) for row in files.read(file, limit=_limit(layout))]
+
+
+def _known_layout(name: str, known: Known, asked: Layout) -> Layout:
+    """An own reward gets a known source's tests or gold answers in the form that the built-in one does."""
+    if not asked.own_reward and asked.task != known.task:
+        raise WrongTask(f"The source {name} has {known.task} problems, but task.reward is {asked.task}.", known.task)
+    task = asked.task if known.task == "math" else known.task
+    return Layout(known.answer_format, known.instruction, known.prompt_column, task=task)
+
+
+def _numbers(layout: Layout) -> contextlib.AbstractContextManager[None]:
+    return code.long_integers() if layout.task == "code" else contextlib.nullcontext()
+
+
+def _limit(layout: Layout) -> int:
+    return MAX_CODE_ROW if layout.task == "code" else MAX_ROW
+
+
+def _is_wanted(row: Row, known: Known | None) -> bool:
+    """Eurus-2 mixes maths with code, and four sets of code with each other."""
+    found = row.value if isinstance(row.value, dict) else {}
+    if known and known.data_source and found.get("data_source") != known.data_source:
+        return False
+    return columns.text(columns.get(found, "ability")).lower() in ("", "code")
+
+
+def _identity(problem: Problem, layout: Layout) -> bytes:
+    """An own reward may read any column, so there rows are the same only if all of them are."""
+    parts = [problem.messages, problem.answer, problem.answer_format, problem.extra if layout.own_reward else None]
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).digest()
 
 
 def _rows(name: str, layout: Layout) -> Rows:
@@ -59,9 +116,14 @@ def _rows(name: str, layout: Layout) -> Rows:
         yield from _GENERATED[name]()
     elif name.startswith("tfds:"):
         yield from tfds.rows(name)
+    elif name and name not in KNOWN and code.has_folders(name):
+        if layout.task != "code" and not layout.own_reward:
+            raise WrongTask(f"{name} is a folder of programming problems.", "code")
+        yield from code.folders(name)
     else:
+        identity = None if layout.task in ("code", "search") else layout.identity  # merging holds every row
         for file in _files(name):
-            yield from files.read(file, layout.identity)
+            yield from files.read(file, identity, _limit(layout))
 
 
 def _files(name: str) -> list[str]:
@@ -84,7 +146,8 @@ def _files(name: str) -> list[str]:
 def _split_files(repo: str, *splits: str) -> list[str]:
     """The files whose paths name the first of `splits` that any does. A repository that names none is all `train`."""
     listing = [PurePosixPath(path) for path in sorted(hub.dataset_listing(repo))]
-    listing = [path for path in listing if path.suffix in files.SUFFIXES and not path.name.startswith("dataset_")]
+    listing = [path for path in listing if files.kind(path.name) in files.SUFFIXES]
+    listing = [path for path in listing if not path.name.startswith("dataset_")]
 
     def naming(pattern: str) -> list[PurePosixPath]:
         return [path for path in listing if re.search(rf"(^|[/_.-])({pattern})([/_.-]|$)", str(path))]
@@ -97,5 +160,6 @@ def _split_files(repo: str, *splits: str) -> list[str]:
             f"hf:{repo} has {'several sets of' if chosen else 'no'} files for the split {splits[0]!r}. After a colon, "
             f"name a split, FOLDER/SPLIT or a file. It has: {', '.join(map(str, listing[:8])) or 'no data files'}."
         )
-    suffix = min((path.suffix for path in chosen), key=files.SUFFIXES.index)  # the same rows may come in two formats
-    return [str(path) for path in chosen if path.suffix == suffix]
+    # The same rows may come in two formats.
+    suffix = min((files.kind(path.name) for path in chosen), key=files.SUFFIXES.index)
+    return [str(path) for path in chosen if files.kind(path.name) == suffix]
