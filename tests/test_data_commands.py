@@ -141,6 +141,19 @@ def test_grade_names_a_broken_row(row, message, run, tmp_path):
         run("grade", write(tmp_path / "a.jsonl", {"response": "", "answer": 1}, row))
 
 
+def test_data_finds_the_task_of_a_file_and_shows_only_the_start_of_its_tests(run, tmp_path):
+    tests = {"inputs": ["1" * 10**5, "2"], "outputs": ["3", "4"]}
+    file = write(tmp_path / "a.jsonl", {"prompt": "Add.", "answer": json.dumps(tests)}, {"prompt": "No.", "answer": ""})
+    result = run("data", file)
+    assert "--config.task.reward=code" in result.err and "Warning" not in result.err and len(result.out) < 2000
+    assert "No usable tests: 1, dropped" in result.out and "median 2, most 2" in result.out
+    with pytest.raises(SystemExit, match="line 1: the answer in answer is a program's tests.\n.*task.reward=code"):
+        run("data", file, "--config.task.reward=math")
+
+    result = run("data", write(file, {"question": "Who?", "golden_answers": ["Ann", "Anne"]}))
+    assert "Question: Who?\n\nIts answer: Ann  or  Anne" in result.out and "Warning" not in result.err
+
+
 def isolated(code, *arguments, **env):
     env = os.environ | env | {"PYTHONPATH": f"{needs.ROOT}:{needs.ROOT / 'tests'}", "NO_GCE_CHECK": "true"}
     command = [*needs.no_network(), sys.executable, "-c", code, *arguments]

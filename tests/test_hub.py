@@ -148,8 +148,7 @@ def hub_copy(sample, columns, path):
         golds = [row["reward_model"]["ground_truth"] for row in rows]
         rows = [dict(zip(columns, pair, strict=True)) for pair in zip(prompts, golds, strict=True)]
     if path.endswith(".parquet"):
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream := io.BytesIO())
-        return rows, stream.getvalue()
+        return rows, parquet_of(rows)
     return rows, (json.dumps(rows) if path.endswith(".json") else "\n".join(map(json.dumps, rows))).encode()
 
 
@@ -168,6 +167,54 @@ def test_every_known_source_is_fetched_and_then_loads_offline(python):
         assert list(map(json.loads, result.stdout.splitlines())) == list(expected.values()), result.stderr
         assert "smt25 should have 53 rows, but MathArena/smt_2025 has 30" in result.stderr
         python.files.clear()
+
+
+def parquet_of(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def verl(text, ability, data_source, gold):
+    prompt = [{"role": "user", "content": text}]
+    return {"data_source": data_source, "prompt": prompt, "ability": ability, "reward_model": {"ground_truth": gold}}
+
+
+def test_known_sources_of_code_and_questions_fetch_only_their_own_file(python, tmp_path):
+    tests = json.dumps({"inputs": ["1"], "outputs": ["2"]})
+    sets = ["codeforces", "codecontests", "taco", "apps"]
+    sums = [verl("Sum", "math", "numina", "3")]
+    contest = {f"{kind}_tests": {"input": ["1"], "output": ["2"]} for kind in ("public", "private", "generated")}
+    merged = verl("Their words", "fact-reasoning", "nq", {"target": ["a"]}) | {"question": "nq_hotpotqa"}
+    files = {
+        "PRIME-RL/Eurus-2-RL-Data/train.parquet": [*sums, verl("eurus2_code", "code", "taco", tests)],
+        "PRIME-RL/Eurus-2-RL-Data/validation.parquet": [*sums, *(verl(name, "code", name, tests) for name in sets)],
+        "deepmind/code_contests/data/test-00000-of-00001-9c49eeff30aacaa8.parquet": [
+            {"description": "codecontests_test", **contest}
+        ],
+        "BAAI/TACO/ALL/test-00000-of-00001.parquet": [{"question": "taco_test", "input_output": tests}],
+        "codeparrot/apps/test.jsonl": [{"question": "apps_test", "input_output": tests}],
+        "openai/openai_humaneval/openai_humaneval/test-00000-of-00001.parquet": [
+            {"prompt": "def humaneval ():", "entry_point": "humaneval", "test": "def check(f): f()"}
+        ],
+        "google-research-datasets/mbpp/full/test-00000-of-00001.parquet": [{"text": "mbpp", "test_list": ["f()"]}],
+        "PeterJinGo/nq_hotpotqa_train/train.parquet": [merged],
+    }
+    for split, names in (("test", "nq triviaqa popqa bamboogle"), ("dev", "hotpotqa 2wikimultihopqa musique")):
+        for name in names.split():
+            files[f"RUC-NLPIR/FlashRAG_datasets/{name}/{split}.jsonl"] = [{"question": name, "golden_answers": ["a"]}]
+    for path, rows in files.items():
+        python.files[f"/datasets/{path}"] = json.dumps(*rows).encode() if path.endswith("l") else parquet_of(rows)
+    python.files["/datasets/deepmind/code_contests/data/train-00000-of-00039.parquet"] = b"not needed"
+    code = """
+from ripo_jax.tasks import catalogue, sources
+for name, known in catalogue.KNOWN.items():
+    if known.task != "math":
+        [ours], [own] = (sources.load(name, sources.Layout(task=task)).problems for task in (known.task, "my.py:f"))
+        print(name, name in ours.prompt.split(), bool(ours.answer), ours == own)
+"""
+    result = python("-c", code)
+    assert [line.split()[1:] for line in result.stdout.splitlines()] == [["True"] * 3] * 18, result.stderr
+    assert len(list(tmp_path.glob("datasets--*/snapshots/**/*.*"))) == len(files)
 
 
 def test_a_data_set_that_was_never_fetched_is_explained_offline(python):

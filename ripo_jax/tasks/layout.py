@@ -56,6 +56,7 @@ class Layout:
             turn = messages[-1]
             if self.task == "code" and isinstance(prompt, str) and isinstance(problem.answer, str) and problem.answer:
                 turn["content"] = code.prompt(prompt, columns, problem.answer, instruct=not self.instruction)
+                _check_unicode("prompt", [turn["content"]])
             elif self.task == "search" and isinstance(prompt, str) and not self.instruction:
                 turn["content"] = search.prompt(prompt)
             if self.instruction not in turn["content"]:
@@ -86,7 +87,7 @@ class Layout:
 
     def identity(self, keys: list[str]) -> list[str]:
         """The columns that tell two maths problems apart. An own reward may read any, so there all of them do."""
-        wanted = {fold(name) for name in (*self._prompt_names({}), *self._answer_names, _FORMAT)}
+        wanted = {fold(name) for name in (*self._prompt_names({}), *self._answer_names({}), _FORMAT)}
         wanted |= {name.partition(".")[0] for name in wanted}
         return [key for key in keys if self.own_reward or fold(key) in wanted]
 
@@ -95,23 +96,27 @@ class Layout:
             return self.prompt_column.split(",")
         return code.prompt_names(columns, _PROMPT_NAMES) if self.task == "code" else _PROMPT_NAMES
 
-    @property
-    def _answer_names(self) -> Sequence[str]:
-        maths = _ANSWER_NAMES + _RARER_ANSWER_NAMES
-        usual = {"math": maths, "code": code.TEST_NAMES + _ANSWER_NAMES, "search": search.GOLD_NAMES + maths}
-        return self.answer_column.split(",") if self.answer_column else usual.get(self.task, _ANSWER_NAMES)
+    def _answer_names(self, columns: Columns) -> Sequence[str]:
+        if self.answer_column:
+            return self.answer_column.split(",")
+        if self.task == "code":
+            return code.answer_names(columns, _ANSWER_NAMES)
+        first = search.GOLD_NAMES if self.task == "search" else ()
+        return (*first, *_ANSWER_NAMES, *(() if self.own_reward else _RARER_ANSWER_NAMES))
 
     def _with_answer(self, messages: list[dict[str, str]], columns: Columns, prompt_key: str | None) -> Problem:
         key: str | None
         if self.own_reward and not self.answer_column:
-            key, value = find(columns, self._answer_names)
+            key, value = find(columns, self._answer_names(columns))
         else:
-            key, value = require(columns, self._answer_names, "task.answer_column")
+            key, value = require(columns, self._answer_names(columns), "task.answer_column")
         if isinstance(value, dict) and (inner := find(value, ["ground_truth"]))[0]:
             value = inner[1]
         extra = {name: item for name, item in columns.items() if name not in (prompt_key, key)}
         if self.task == "code":
             return Problem(messages, code.tests(value, columns), extra=code.without_bulk(extra))
+        if not self.own_reward and code.are_tests(value):
+            raise UserError(f"the answer in {key} is a program's tests.")
         if self.task == "search":
             _check_unicode("answer", golds := search.golds(value))
             return Problem(messages, golds, extra=extra)
@@ -125,7 +130,7 @@ class Layout:
         values = value if isinstance(value, list) else [value]
         golds = [text(item) if isinstance(item, dict | list) else _after_hashes(text(item)) for item in values]
         if not self.own_reward:
-            if any(isinstance(item, dict | list) or code.are_tests(item) for item in values):
+            if any(isinstance(item, dict | list) for item in values):
                 raise UserError(f"the answer in {key} must be text, a number, or a list of those that are each right.")
             # A worked solution may stand for its answer.
             golds = [gold.count("\\boxed") == 1 and extraction.final_answer(gold, "boxed") or gold for gold in golds]

@@ -7,15 +7,22 @@ import unicodedata
 from collections.abc import Sequence
 
 from ripo_jax.tasks.catalogue import BOX_INSTRUCTION
+from ripo_jax.tasks.code import rows as code
 from ripo_jax.tasks.problem import Problem
 
 # These are also taken out of a source in which only some prompts have them.
 _WRAPPERS = (
     BOX_INSTRUCTION,
+    code.STDIN_INSTRUCTION,
+    code.FUNCTION_INSTRUCTION,
     "Please reason step by step, and put your final answer within \\boxed{}.",
     "Solve the following math problem step by step. The last line of your response should be of the form Answer: "
     "$Answer (without quotes) where $Answer is the answer to the problem.",
     'Remember to put your answer on its own line after "Answer:".',
+)
+_PATTERNS = (
+    r"^(?=.*<search>).*</answer>.*? Question: ",  # the search protocol, in anyone's words
+    f" (?:{code.STARTER} ```|{code.EXAMPLE} ```|{code.NAME} `).*",
 )
 _LAYOUT = re.compile(r"\s|\$|\\[()\[\]]")
 
@@ -28,7 +35,8 @@ def shared(ours: Sequence[Problem], theirs: Sequence[Problem], instruction: str 
 
 def _statements(problems: Sequence[Problem], instruction: str) -> list[set[str]]:
     """Each prompt with and without the sentences that open or close every prompt of its source."""
-    wrappers = re.compile("|".join(re.escape(" ".join(text.split())) for text in (*_WRAPPERS, instruction) if text))
+    sentences = [re.escape(" ".join(text.split())) for text in (*_WRAPPERS, instruction) if text]
+    wrappers = re.compile("|".join([*_PATTERNS, *sentences]))
     texts = [wrappers.sub("", " ".join(problem.prompt.split())).strip() for problem in problems]
     start = end = 0
     if len(set(texts)) > 1:
@@ -40,4 +48,4 @@ def _statements(problems: Sequence[Problem], instruction: str) -> list[set[str]]
 
 
 def _bare(text: str) -> str:
-    return _LAYOUT.sub("", unicodedata.normalize("NFC", text)).rstrip(".")
+    return _LAYOUT.sub("", unicodedata.normalize("NFC", text)).rstrip(".?")

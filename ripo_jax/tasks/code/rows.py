@@ -16,7 +16,7 @@ from ripo_jax.tasks.problem import Row, Rows
 
 MAX_DIGITS = 100_000  # Python's own limit is 4,300, which tests of APPS and TACO pass
 
-TEST_NAMES = ("input_output", "test_list", "tests", "public_tests", "test")
+_TEST_NAMES = ("input_output", "test_list", "tests", "public_tests")
 _CONTEST_TESTS = ("public_tests", "private_tests", "generated_tests")
 _KEYS = ("inputs", "outputs", "fn_name", "asserts", "setup", "prelude", "entry_point")
 _TESTS_AS_TEXT = re.compile(rf'\s*\{{\s*"(?:{"|".join(_KEYS)})"\s*:')
@@ -49,8 +49,17 @@ def are_tests(value: Any) -> bool:
 
 
 def recognised(columns: Columns) -> bool:
-    answer = get(columns, "reward_model.ground_truth", "answer", "ground_truth")
-    return are_tests(answer) or (answer is None and find(columns, TEST_NAMES)[0] is not None)
+    answer = _answer(columns)
+    return are_tests(answer) or (answer is None and (_is_humaneval(columns) or any(find(columns, _TEST_NAMES))))
+
+
+def _answer(columns: Columns) -> Any:
+    return get(columns, "reward_model.ground_truth", "answer", "ground_truth")
+
+
+def answer_names(columns: Columns, usual: Sequence[str]) -> Sequence[str]:
+    """Beside a column of tests, an `answer` may be a solution."""
+    return usual if are_tests(_answer(columns)) else [*_TEST_NAMES, "test", *usual]
 
 
 def prompt_names(columns: Columns, usual: Sequence[str]) -> Sequence[str]:
@@ -96,7 +105,7 @@ def _plain(value: Any, columns: Columns) -> dict[str, Any]:
     if value is None or value == []:
         return {}
     if isinstance(value, list) and all(isinstance(item, str) for item in value):  # MBPP
-        imports = "\n".join(get(columns, "test_imports") or [])
+        imports = "\n".join(get(columns, "test_imports") or [])  # in its sanitized edition
         return {"asserts": value, "setup": get(columns, "test_setup_code") or imports}
     if isinstance(value, list) and all(isinstance(item, dict) and {"input", "output"} <= set(item) for item in value):
         if text(get(columns, "starter_code")) or any(item.get("testtype") == "functional" for item in value):
