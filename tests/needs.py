@@ -46,6 +46,13 @@ def no_network():
     return command
 
 
+def bubblewrap():
+    if not shutil.which("bwrap"):
+        _absent("needs bubblewrap, such as Debian's package bubblewrap")
+    if subprocess.run(["bwrap", "--unshare-all", "--ro-bind", "/", "/", "true"], capture_output=True).returncode:
+        _absent("needs user namespaces, for bubblewrap")
+
+
 def browser():
     """The path of a Chromium."""
     found = (shutil.which(name) for name in ("chromium", "chromium-browser", "google-chrome"))

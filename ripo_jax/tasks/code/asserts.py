@@ -29,6 +29,8 @@ def run(source: str, setup: str, prelude: str, entry_point: str, incoming: int, 
     wanted = (used - modules - vars(builtins).keys()) | (used & {entry_point})
     wanted = wanted or used - modules  # nothing is left when the function is named after a builtin, as MBPP's `sum` is
     found = _Program(incoming, outgoing).ask("find", sorted(wanted))
+    if wanted and not found:
+        raise NameError(wanted)
     names |= {name: found[name] for name in wanted if name in found}
 
     exec(setup, names)

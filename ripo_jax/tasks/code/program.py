@@ -1,6 +1,7 @@
 """Runs the model's program, inside its sandbox. No expected output is ever passed to this module."""
 
 import atexit
+import builtins
 import contextlib
 import json
 import os
@@ -84,8 +85,8 @@ def _silence() -> None:
 def _load(source: str, name: str, prelude: str = "") -> dict[str, Any]:
     sys.modules[name] = module = types.ModuleType(name)
     names = vars(module)
-    names |= _GIVEN
     site.setquit()
+    names["__builtins__"] = vars(builtins) | _GIVEN  # not globals, where `math.gcd` would pass for the program's `gcd`
     sys.setrecursionlimit(600_000)
     random.seed(0)
     try:

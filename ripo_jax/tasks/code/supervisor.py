@@ -70,7 +70,7 @@ def serve(host: socket.socket, sandboxed: bool) -> NoReturn:
         with Path(STDOUT).open("w+b") as output:
             gc.freeze()  # or the fork's collector would copy every page
             if not (child := os.fork()):
-                _confine(job, host, own, sandboxed)
+                _confine(job, host, [*own, output.fileno()], sandboxed)
                 _run(job, handles)
             for handle in handles:
                 os.close(handle)

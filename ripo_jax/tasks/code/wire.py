@@ -20,7 +20,9 @@ _PARSERS: dict[str, Callable[[str], Any]] = {kind.__name__: kind for kind in _NU
 class Wire:
     """Any other object stays where it is. It travels as the number that `refer` gives it, and `resolve` reads."""
 
-    def __init__(self, incoming: int, outgoing: int, refer: Callable[[Any], int], resolve: Callable[[int], Any]) -> None:
+    def __init__(
+        self, incoming: int, outgoing: int, refer: Callable[[Any], int], resolve: Callable[[int], Any]
+    ) -> None:
         self._incoming, self._outgoing = os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb")
         self._refer, self._resolve = refer, resolve
 
