@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: install quickstart test test-slow test-tpu test-gpu lint
+.PHONY: install quickstart test test-slow test-tpu test-gpu benchmark lint
 
 install: .venv/installed
 
@@ -21,6 +21,10 @@ test-tpu: install
 
 test-gpu: install
 	.venv/bin/python -m pytest -m gpu
+
+# As in: make benchmark ARGS="long short --no-peer"
+benchmark: install
+	.venv/bin/python -m benchmarks $(ARGS)
 
 lint: install
 	.venv/bin/python -m pip install --quiet -e ".[lint]"

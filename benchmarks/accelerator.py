@@ -21,6 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import timing
 from ripo_jax import config as configs
 from ripo_jax import hardware
 from ripo_jax.episodes import Answer, Group
@@ -92,14 +93,19 @@ class Bench:
 
     def update(self, answers: list[list[Answer]]) -> dict[str, Any]:
         """Every group is mixed, so no answer is skipped."""
-        rewards, prompts = np.arange(self.work.group_size, dtype=np.float32) % 2, self.work.prompt_ids()
-        groups = [Group(q, prompts[q], group, rewards, 2 - rewards.astype(int)) for q, group in enumerate(answers)]
+        groups = mixed_groups(list(self.work.prompt_ids()), answers)
         batch = to_batch(groups, self.layout.config.rollout.max_new_tokens, False)
         self.state, _, metrics = self.updater.update(self.state, Progress(1), groups, batch, jax.random.key(0))
         return metrics
 
     def share_of_peak(self, amount: float, seconds: float, peak: float | None) -> float | None:
         return peak and amount / seconds / (peak * self.layout.machines.devices)
+
+
+def mixed_groups(prompts: list[np.ndarray], answers: list[list[Answer]]) -> list[Group]:
+    """Every other answer is right."""
+    rewards = np.arange(len(answers[0]), dtype=np.float32) % 2
+    return [Group(q, prompts[q], group, rewards, 2 - rewards.astype(int)) for q, group in enumerate(answers)]
 
 
 def random_model(like: Transformer) -> Transformer:
@@ -119,12 +125,7 @@ def random_model(like: Transformer) -> Transformer:
 
 def timed(work: Callable[[], Any], repeats: int = 3) -> dict[str, float]:
     """The median and range of some runs, after one that compiles."""
-    seconds = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    first, *rest = seconds
+    first, *rest = timing.in_turn({"work": work}, repeats + 1)["work"]
     return {"seconds": statistics.median(rest), "range": max(rest) - min(rest), "compiling": first - min(rest)}
 
 

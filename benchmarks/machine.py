@@ -1,0 +1,34 @@
+"""What the benchmark runs on, and the best speed that JAX reaches there on large float32 matrix products."""
+
+import importlib.metadata
+import json
+import platform
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import processes, timing
+
+
+def describe(size: int) -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    packages = {package: importlib.metadata.version(package) for package in ("jax", "jaxlib")}
+    x, product = jax.random.normal(jax.random.key(0), (size, size)), jax.jit(jnp.matmul)
+    seconds = timing.in_turn({"product": lambda: product(x, x).block_until_ready()}, 20)["product"]
+    return {
+        "platform": jax.default_backend(),
+        "cpu": name[1] if name else platform.processor(),
+        "cores": processes.cores(),
+        "versions": {"python": platform.python_version()} | packages,
+        "flops": 2 * size**3 / min(seconds),
+    }
+
+
+if __name__ == "__main__":
+    job = json.load(sys.stdin)
+    processes.finish(job, describe(job["size"]))
