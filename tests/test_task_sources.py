@@ -171,6 +171,7 @@ def test_apps_s_folders(tmp_path):
         ({"reward_model": {"ground_truth": {"target": ["Ann", "Anne"]}}}, ["Ann", "Anne"]),
         ({"answer": '["Ann", "Anne"]'}, ["Ann", "Anne"]),
         ({"answer": '{"target": ["Ann"]}'}, ["Ann"]),
+        ({"answer": "Zoe\u0301"}, ["Zo\u00e9"]),
         ({"answer": 1984.0}, ["1984"]),
         ({"answer": ["#### 1,000", "a \\boxed{b}", "[REC]"]}, ["#### 1,000", "a \\boxed{b}", "[REC]"]),
     ],

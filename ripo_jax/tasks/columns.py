@@ -1,6 +1,7 @@
 """Finds a row's columns by name, however the name is typed, and reads their cells as text."""
 
 import decimal
+import functools
 import json
 import math
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from ripo_jax.errors import UserError
 Columns = dict[str, Any]
 
 
+@functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split())
 

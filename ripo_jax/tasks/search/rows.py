@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import unicodedata
 from typing import Any
 
 from ripo_jax.errors import UserError
@@ -44,4 +45,5 @@ def _alternatives(value: Any) -> list[str]:
     values = value if isinstance(value, list) else [value]
     if any(isinstance(item, dict | list) for item in values):
         raise UserError("the answer must be text, or a list of texts that are each right.")
-    return list(filter(None, map(text, values)))
+    # Models write an accented letter as one character, so a gold that has it as two would never match.
+    return [unicodedata.normalize("NFC", gold) for gold in map(text, values) if gold]
