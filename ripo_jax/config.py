@@ -12,8 +12,10 @@ from ripo_jax import fields, objectives
 from ripo_jax.errors import UserError
 from ripo_jax.fields import Count, NonNegative, Positive, PositiveShare, Seconds, Share, Whole
 from ripo_jax.objectives import registry
+from ripo_jax.tasks.code.settings import Code
 from ripo_jax.tasks.grading import Reward
 from ripo_jax.tasks.problem import AnswerFormat
+from ripo_jax.tasks.search.settings import Search
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,19 +32,15 @@ class Task:
     eval: str = ""  # sources, separated by commas
     prompt_column: str = ""  # of sources that are not known by name; empty: one of the usual names
     answer_column: str = ""
-    reward: str = "math"  # or file.py:function
+    reward: str = "math"  # or code, search or file.py:function
     answer_format: AnswerFormat = "boxed"  # for sources that do not carry their own
     instruction: str = ""  # appended to each prompt of such a source
     system_prompt: str = "default"  # default: whatever the chat template does; empty: no system turn
     require_think: bool = False  # the answer counts only after </think>
     require_finished: bool = False  # an answer cut off by the length limit scores 0
-    workers: Count = 2  # grading processes
-    timeout_s: Seconds = 10.0  # for grading one answer
-    memory_gb: Positive = 4.0  # for one grading process, on Linux
-
-    @property
-    def grading(self) -> Reward:
-        return Reward(self.reward, self.require_think, self.timeout_s, self.memory_gb)
+    workers: Count = 2  # processes that grade, and as many again for an own tool
+    timeout_s: Seconds = 10.0  # for grading one answer, or for one call of an own tool
+    memory_gb: Positive = 4.0  # for one such process, on Linux
 
     @property
     def eval_sources(self) -> list[str]:
@@ -50,11 +48,21 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
+class Tool:
+    name: str = ""  # search, or file.py:function; empty: an answer is one turn
+    max_calls: Count = 4  # replies in one answer; one last turn follows them
+    turn_tokens: Count | None = None  # what the model may write in one turn; none: no limit of its own
+    reply_tokens: Count = 500  # a longer reply is cut
+
+
+@dataclasses.dataclass(frozen=True)
 class Rollout:
     prompts: Count = 128  # per step
+    spare_prompts: Whole = 0  # also start this many; train on the groups that end first, and carry the rest over
+    max_staleness: Count = 2  # how many steps a group may be carried before a step waits for it
     group_size: Count = 8  # answers per prompt
     max_prompt_tokens: Count = 1024  # longer prompts are dropped and counted
-    max_new_tokens: Count = 1024
+    max_new_tokens: Count = 1024  # with a tool, its replies count too
     temperature: Positive = 1.0
     top_p: PositiveShare = 1.0
     top_k: Whole = 0  # 0: off
@@ -118,6 +126,9 @@ class Config:
     steps: Count = 100
     model: Model = Model()
     task: Task = Task()
+    code: Code = Code()
+    tool: Tool = Tool()
+    search: Search = Search()
     objective: dict[str, Any] = dataclasses.field(default_factory=lambda: {"name": "ripo"})  # and its parameters
     rollout: Rollout = Rollout()
     train: Train = Train()
@@ -125,6 +136,10 @@ class Config:
     checkpoint: Checkpoint = Checkpoint()
     log: Log = Log()
     mesh: Mesh = Mesh()
+
+    @property
+    def grading(self) -> Reward:
+        return Reward(self.task.reward, self.task.require_think, self.task.timeout_s, self.task.memory_gb, self.code)
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""
@@ -138,6 +153,7 @@ _OPERATIONAL = {
     *("steps", "checkpoint", "log", "mesh", "train.microbatch_tokens", "objective.max_rounds"),
     *("rollout.slots", "rollout.tensor", "rollout.cache_tokens", "task.workers", "task.timeout_s", "task.memory_gb"),
     *("rollout.attention", "train.attention", "train.remat", "eval", "task.eval"),
+    *("code.timeout_s", "code.memory_gb", "code.unsafe_no_sandbox", "search.url", "search.timeout_s", "search.retries"),
 }
 
 
@@ -178,6 +194,10 @@ def check(config: ml_collections.ConfigDict | Mapping[str, Any]) -> Config:
             f"train.minibatch_prompts is {checked.train.minibatch_prompts}, "
             f"but must divide rollout.prompts, which is {checked.rollout.prompts}."
         )
+    if checked.rollout.spare_prompts > checked.rollout.prompts:
+        raise UserError(f"rollout.spare_prompts must be at most rollout.prompts, which is {checked.rollout.prompts}.")
+    if (checked.search.corpus or checked.search.url) and checked.tool.name != "search":
+        raise UserError("search.corpus or search.url is set, but has no use without tool.name=search.")
     if checked.objective["tis_cap"] and checked.train.recompute_old is False:
         raise UserError("objective.tis_cap needs the trainer's own old log-probs, but train.recompute_old is false.")
     return checked

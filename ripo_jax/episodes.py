@@ -11,7 +11,10 @@ class Answer:
     logp: np.ndarray  # [n] float32, under the policy that drew them
     entropy: np.ndarray  # [n] float32, of the distributions they were drawn from
     sampled: np.ndarray  # [n] bool; false where the environment wrote the token, which then carries no loss
-    finished: bool  # ended by a stop token and not by the length limit
+    finished: bool  # ended by the model and not by a limit
+    turns: tuple[int, ...] = ()  # where the turn after each of a tool's replies begins
+    failed_calls: int = 0
+    carried: int = 0  # this many tokens at its start were drawn in earlier steps
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import jax
 from etils import epath
 
 from ripo_jax import config as configs
-from ripo_jax import hardware, hosts, records, sharding, storage
+from ripo_jax import environment, hardware, hosts, records, sharding, storage
 from ripo_jax.errors import UserError
 from ripo_jax.evaluation import evaluator
 from ripo_jax.evaluation.benchmarks import Benchmarks
@@ -21,7 +21,6 @@ from ripo_jax.models import weights
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.rollout.attempts import Attempter
 from ripo_jax.stopping import Stop
-from ripo_jax.tasks.grading import Grader
 from ripo_jax.tokenizer import Tokenizer
 from ripo_jax.training import checkpoints
 from ripo_jax.training.layout import architecture, compute_type
@@ -47,17 +46,17 @@ def evaluate(
     dtype = compute_type(config, hardware.present(devices).chip)
     with contextlib.ExitStack() as stack:
         with hosts.together():
-            grader = stack.enter_context(Grader(config.task.grading, config.task.workers))
+            outside = stack.enter_context(environment.opened(config))
             pinned = record if "data_fingerprint" in record else {}  # a training run's model, wherever we now stand
             files = ModelFiles(pinned.get("model_location", config.model.path), pinned.get("model_revision"))
             arch, tokenizer = architecture(config, files.json("config.json", required=True)), Tokenizer(files)
-            benchmarks = Benchmarks(config, tokenizer, arch.max_positions, files.stamp(), grader.source)
+            benchmarks = Benchmarks(config, tokenizer, arch.max_positions, files.stamp(), outside.settings)
             mesh = sharding.make_mesh(devices, *sharding.mesh_shape(len(devices), width=arch.embed))
             resident = weights.per_device(arch, mesh) * dtype.itemsize
             sampler = evaluator.sampler(config, benchmarks, tokenizer, arch, mesh, dtype, resident)
-            grader.wait_until_ready()
-        hosts.agree(benchmarks.fingerprints)
-        attempt = Attempter(sampler, tokenizer, grader, stop, benchmarks.max_new_tokens, config.task.require_finished)
+            outside.grader.wait_until_ready()
+        hosts.agree(benchmarks.fingerprints | outside.settings)
+        attempt = Attempter(sampler, tokenizer, outside, stop, benchmarks.max_new_tokens)
         measure = evaluator.Evaluator(config, benchmarks, attempt, run)
         if measure.missing(step):
             original = not step or arch.lora_rank
@@ -89,7 +88,7 @@ def _locate(config: configs.Config, run: epath.Path, step: int | None) -> tuple[
     changes = configs.differences(configs.check(record["config"]), config) if record else {}
     if other := [changes[key] for key in configs.MODEL_KEYS if key in changes]:
         raise UserError(f"{run} is of another model: {'; '.join(other)}. Leave out --config to use the run's own.")
-    return record, checkpoints.find(run).progress.step if step is None and trained else step or 0
+    return record, checkpoints.find(run).step if step is None and trained else step or 0
 
 
 @hosts.on_leader

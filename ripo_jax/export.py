@@ -66,7 +66,7 @@ def export(
         _write_json(folder / "generation_config.json", generation)
         _write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
         (folder / _UNFINISHED).unlink()
-    return saved.progress.step
+    return saved.step
 
 
 def _leftovers(folder: epath.Path) -> list[str]:

@@ -63,6 +63,9 @@ class Prompts:
     def __len__(self) -> int:
         return len(self._prompts)
 
+    def __getitem__(self, number: int) -> Prompt:
+        return self._prompts[number]
+
     def __iter__(self) -> Iterator[Prompt]:
         return iter(self._prompts)
 
@@ -80,7 +83,7 @@ class Prompts:
 
     def take(self, position: int, count: int) -> list[Prompt]:
         """`count` prompts from `position` on, in an endless stream that has each once an epoch, freshly shuffled."""
-        size = len(self._prompts)
-        epochs = range(position // size, (position + count - 1) // size + 1)
+        size, count = len(self._prompts), max(count, 0)
+        epochs = range(position // size, (position + count) // size + 1)
         order = np.concatenate([np.random.default_rng([self._seed, epoch]).permutation(size) for epoch in epochs])
         return [self._prompts[i] for i in order[position % size :][:count]]

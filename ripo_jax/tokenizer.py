@@ -43,6 +43,14 @@ class Tokenizer:
         ids = self._codec.encode(text)
         return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
 
+    def encode(self, text: str) -> list[int]:
+        return self._codec.encode(text)
+
+    def encode_plain(self, text: str) -> list[int]:
+        """For text from outside: where it spells an added or special token, that token comes in pieces."""
+        encode, added = self._codec.encode, self._codec.added
+        return [j for i in encode(text) for j in (encode(added[i][0]) + encode(added[i][1:]) if i in added else [i])]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._codec.decode(list(ids))
 
@@ -53,6 +61,7 @@ class _Json:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.special: dict[str, str] = {}
+        self.added: dict[int, str] = {i: t.content for i, t in self._tokenizer.get_added_tokens_decoder().items()}
         self.size: int = max(self._tokenizer.get_vocab().values()) + 1
         probe = self._tokenizer.encode("0")
         self.bos: int | None = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
@@ -73,12 +82,12 @@ class _SentencePiece:
     def __init__(self, path: Path, added: dict[str, int]) -> None:
         self._model = model = sentencepiece.SentencePieceProcessor(model_file=str(path))
         self._ids = {model.id_to_piece(i): i for i in range(model.vocab_size()) if model.is_control(i)} | added
-        self._spellings = {i: token for token, i in self._ids.items()}
+        self.added = {i: token for token, i in self._ids.items()}
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         own = {"bos_token": model.bos_id(), "eos_token": model.eos_id()}
         self.special: dict[str, str] = {key: model.id_to_piece(i) for key, i in own.items() if i >= 0}
-        self.size: int = max([model.vocab_size() - 1, *self._spellings]) + 1
+        self.size: int = max([model.vocab_size() - 1, *self.added]) + 1
         self.bos: int | None = model.bos_id() if model.bos_id() >= 0 else None
 
     def id(self, token: str) -> int | None:
@@ -89,9 +98,9 @@ class _SentencePiece:
         return [i for part in parts for i in ([self._ids[part]] if part in self._ids else self._model.encode(part))]
 
     def decode(self, ids: list[int]) -> str:
-        runs = itertools.groupby(ids, key=self._spellings.__contains__)
+        runs = itertools.groupby(ids, key=self.added.__contains__)
         return "".join(
-            "".join(self._spellings[i] for i in run) if special else self._model.decode(list(run))
+            "".join(self.added[i] for i in run) if special else self._model.decode(list(run))
             for special, run in runs
         )
 

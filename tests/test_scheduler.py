@@ -6,7 +6,8 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from ripo_jax.rollout.scheduler import Draft, Prompt, Scheduler, fewest_pages
+from ripo_jax.rollout.drafts import Draft, Prompt
+from ripo_jax.rollout.scheduler import Scheduler, fewest_pages
 
 
 def simulate(groups, slots, spare_pages, page_size, horizon):

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,9 @@ class Benchmarks:
     """No problem is dropped for its length while the model's context has room for it, or the score would change."""
 
     def __init__(
-        self, config: Config, tokenizer: Tokenizer, context: int, model: str | None, reward_source: str | None
+        self, config: Config, tokenizer: Tokenizer, context: int, model: str | None, judged_by: Mapping[str, Any]
     ) -> None:
-        """`model` tells these weights from others at the same path."""
+        """`model` tells these weights from others at the same path. `judged_by` is `Environment.settings`."""
         self.max_new_tokens = limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
         if limit >= context:
             raise UserError(f"eval.max_new_tokens is {limit}, but the model's context is {context} tokens.")
@@ -35,9 +35,7 @@ class Benchmarks:
         task, how = config.task, config.eval
         self.settings: dict[str, Any] = {"samples": how.samples, "temperature": how.temperature, "top_p": how.top_p}
         self.settings |= {"max_new_tokens": limit, "require_think": task.require_think}
-        reward = task.reward.rpartition(":")[2]
-        reward += f"-{hashlib.sha256(reward_source.encode()).hexdigest()[:8]}" if reward_source else ""
-        self.settings |= {"require_finished": task.require_finished, "reward": reward}
+        self.settings |= {"require_finished": task.require_finished, **judged_by}
         self.settings |= {"seed": config.seed, "dtype": config.model.dtype}
         self._identity = [self.settings, model, task.timeout_s, task.memory_gb]
         for source in self.sources:

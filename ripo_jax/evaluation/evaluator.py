@@ -18,7 +18,7 @@ from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.prompts import Prompt, Prompts
 from ripo_jax.rollout import sizes
-from ripo_jax.rollout.attempts import Attempt, Attempter
+from ripo_jax.rollout.attempts import Attempter
 from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.stopwatch import Stopwatch
@@ -108,26 +108,9 @@ class Evaluator:
         # A sample's draws follow from its source, problem and index, whatever else is evaluated beside it.
         starts = [int(self._benchmarks.fingerprints[s.name][:7], 16) + p.number * self._samples for s, p in part]
         draws = np.add.outer(starts, np.arange(self._samples))
-        groups = self._attempt(
-            model, [prompt for _, prompt in part], self._samples, self._key, Stopwatch(), draws, False
-        )
+        prompts = [prompt for _, prompt in part]
+        groups = self._attempt(model, prompts, self._samples, self._key, Stopwatch(), draws=draws, strict=False)
         rows: dict[Prompts, list[dict[str, Any]]] = {}
         for (source, prompt), group in zip(part, groups, strict=True):
-            rows.setdefault(source, []).extend(_row(prompt, g, attempt) for g, attempt in enumerate(group))
+            rows.setdefault(source, []).extend({"problem": prompt.number, "sample": g, **self._attempt.record(prompt, attempt)} for g, attempt in enumerate(group))
         return rows
-
-
-def _row(prompt: Prompt, index: int, attempt: Attempt) -> dict[str, Any]:
-    return {
-        "problem": prompt.number,
-        "sample": index,
-        "prompt": prompt.text,
-        "response": attempt.response,
-        "answer": prompt.problem.answer,
-        "answer_format": prompt.problem.answer_format,
-        "extra": prompt.problem.extra,
-        "reward": attempt.grade.reward,
-        "status": attempt.grade.status,
-        "length": int(attempt.answer.sampled.sum()),
-        "finished": attempt.answer.finished,
-    }

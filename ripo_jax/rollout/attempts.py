@@ -4,41 +4,47 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ripo_jax import hosts
+from ripo_jax.environment import Environment
 from ripo_jax.episodes import Answer
 from ripo_jax.errors import UserError
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.prompts import Prompt
+from ripo_jax.rollout import drafts
+from ripo_jax.rollout.drafts import Draft
 from ripo_jax.rollout.sampler import Sampler
+from ripo_jax.rollout.turns import OneTurn, WithTool
 from ripo_jax.stopping import Stop
 from ripo_jax.stopwatch import Stopwatch
-from ripo_jax.tasks.grading import Grade, Grader
+from ripo_jax.tasks.grading import Grade
 from ripo_jax.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
+_LONGEST_GOLD = 100_000  # characters of a gold answer that a record keeps; a program's tests can run to millions
+Enough = Callable[[np.ndarray], bool]  # from which groups are complete, whether sampling may stop
 
 
 class Attempt(NamedTuple):
     answer: Answer
-    response: str
     grade: Grade
+    ended: bool = True  # if not, it goes on in a later call, and has no grade yet
 
 
 @dataclasses.dataclass(frozen=True)
 class Attempter:
     sampler: Sampler
     tokenizer: Tokenizer
-    grader: Grader
+    environment: Environment
     stop: Stop
     max_new_tokens: int
-    require_finished: bool
 
     def __call__(
         self,
@@ -47,45 +53,101 @@ class Attempter:
         size: int,
         key: jax.Array,
         watch: Stopwatch,
+        *,
         draws: np.ndarray | None = None,
         strict: bool = True,
+        begun: Sequence[Sequence[Attempt]] = (),
+        enough: Enough | None = None,
     ) -> list[list[Attempt]]:
-        """`size` attempts at each prompt, the same on every host. `draws` is as in `Sampler.stream`.
+        """`size` attempts at each prompt, the same on every host. `draws` is as in `drafts.blank`.
 
-        If `strict`, a reward that fails on all of them is an error.
+        If `strict`, a reward that fails on all of them is an error. The first prompts' attempts go on from `begun`.
+        Without `enough`, all attempts end.
         """
         hosts.gather(self.stop.poll)
+        earlier = {q * size + g: attempt for q, group in enumerate(begun) for g, attempt in enumerate(group)}
+        done = {number: attempt for number, attempt in earlier.items() if attempt.ended}
         tokens = [prompt.tokens.tolist() for prompt in prompts]
-        stream = self.sampler.stream(model, tokens, size, self.max_new_tokens, key, hosts.share(), draws)
-        found = collections.ChainMap(*hosts.gather(lambda: self._own_share(stream, prompts, size, watch)))
-        groups = [[found[q * size + g] for g in range(size)] for q in range(len(prompts))]
-        attempts = [attempt for group in groups for attempt in group]
-        _report_failures(
-            [attempt.grade for attempt in attempts if self._is_graded(attempt.answer)], len(attempts), strict
-        )
-        return groups
+        lists = drafts.blank(tokens, size, self.max_new_tokens, self.sampler.sizes.slots, draws)
+        lists = list(filter(None, ([draft for draft in group if draft.number not in done] for group in lists)))
+        lists = lists[hosts.share()]
+        for draft in itertools.chain(*lists):
+            if draft.number in earlier:
+                draft.continue_from(earlier[draft.number].answer)
+
+        def own_share() -> dict[int, Attempt]:
+            turns = self._turns(prompts, size)
+            stream = self.sampler.stream(model, lists, key, turns)
+            tally = np.isin(np.arange(len(prompts) * size), list(done)).reshape(-1, size)
+            with watch("rollout"), contextlib.closing(stream):
+                grades = self._submit(_until(enough, stream, tally, turns) if enough else stream, prompts, size)
+            with watch("grading"):
+                while any(hosts.gather(lambda: bool(concurrent.futures.wait(grades.values(), timeout=0.2).not_done))):
+                    self.stop.poll()
+            if turns.failures:
+                _log.warning("%d calls of the tool failed. The first: %s", len(turns.failures), turns.failures[0][:300])
+            own = {d.number: Attempt(d.answer(), Grade(0.0, "no_answer"), False) for d in itertools.chain(*lists)}
+            return own | {n: Attempt(own[n].answer, grade.result()) for n, grade in grades.items()}
+
+        new = dict(collections.ChainMap(*hosts.gather(own_share)))
+        graded = [attempt.grade for attempt in new.values() if attempt.ended and self._is_graded(attempt.answer)]
+        _report_failures(graded, len(prompts) * size, strict)
+        found = new | done
+        return [[found[q * size + g] for g in range(size)] for q in range(len(prompts))]
+
+    def response(self, answer: Answer) -> str:
+        """What the reward reads: all that the model wrote, and nothing that a tool did."""
+        own = answer.tokens[answer.sampled].tolist()
+        return self.tokenizer.decode([token for token in own if token not in self.tokenizer.stop_ids])
+
+    def record(self, prompt: Prompt, attempt: Attempt) -> dict[str, Any]:
+        """A row for people to read, and for `grade`."""
+        answer, problem = attempt.answer, prompt.problem
+        row = {"prompt": prompt.text, "response": self.response(answer)}
+        row |= {"transcript": self.tokenizer.decode(answer.tokens.tolist())} if answer.turns else {}
+        return row | {
+            "answer": problem.answer if len(problem.answer) <= _LONGEST_GOLD else None,
+            "answer_format": problem.answer_format,
+            "extra": problem.extra,
+            "reward": attempt.grade.reward,
+            "status": attempt.grade.status,
+            "length": int(answer.sampled.sum()),
+            "finished": answer.finished,
+        }
+
+    def _turns(self, prompts: Sequence[Prompt], size: int) -> OneTurn:
+        if not (tool := self.environment.tool):
+            return OneTurn(self.tokenizer.stop_ids)
+        limits = self.environment.config.tool
+        return WithTool(tool, limits, self.tokenizer, lambda draft: prompts[draft.number // size].problem)
 
     def _is_graded(self, answer: Answer) -> bool:
-        return answer.finished or not self.require_finished
+        return answer.finished or not self.environment.config.task.require_finished
 
-    def _own_share(
-        self, stream: Generator[Any, None, None], prompts: Sequence[Prompt], size: int, watch: Stopwatch
-    ) -> dict[int, Attempt]:
+    def _submit(
+        self, stream: Iterator[list[Draft]], prompts: Sequence[Prompt], size: int
+    ) -> dict[int, concurrent.futures.Future[Grade]]:
         """Each answer goes to this host's graders as it ends, while the others are still being decoded."""
-        own: dict[int, Attempt] = {}
-        pending: dict[int, concurrent.futures.Future[Grade]] = {}
-        with watch("rollout"), contextlib.closing(stream):
-            for ended in stream:
-                self.stop.poll()
-                for number, answer in ended:
-                    response = self.tokenizer.decode(answer.tokens[: -1 if answer.finished else None].tolist())
-                    own[number] = Attempt(answer, response, Grade(0.0, "no_answer"))
-                    if self._is_graded(answer):
-                        pending[number] = self.grader.submit(response, prompts[number // size].problem)
-        with watch("grading"):
-            while any(hosts.gather(lambda: bool(concurrent.futures.wait(pending.values(), timeout=0.2).not_done))):
-                self.stop.poll()
-        return own | {number: own[number]._replace(grade=grade.result()) for number, grade in pending.items()}
+        ungraded: concurrent.futures.Future[Grade] = concurrent.futures.Future()
+        ungraded.set_result(Grade(0.0, "no_answer"))
+        grades, grader = {}, self.environment.grader
+        for ended in stream:
+            self.stop.poll()
+            for draft in ended:
+                answer, problem = draft.answer(), prompts[draft.number // size].problem
+                graded = self._is_graded(answer)
+                grades[draft.number] = grader.submit(self.response(answer), problem) if graded else ungraded
+        return grades
+
+
+def _until(enough: Enough, stream: Iterator[list[Draft]], tally: np.ndarray, turns: OneTurn) -> Iterator[list[Draft]]:
+    """Cuts all hosts' streams at the same dispatch. Calls under way get their replies, so no answer is left parked."""
+    while not enough(tally.all(axis=1)):
+        yield (ended := next(stream))
+        for numbers in hosts.gather(lambda: [draft.number for draft in ended]):
+            tally.flat[numbers] = True
+    while any(hosts.gather(lambda: bool(turns.pending))):
+        yield [draft for draft, status in turns.replies(wait=True) if status == "ended"]
 
 
 def _report_failures(grades: list[Grade], answers: int, strict: bool) -> None:

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,11 +18,13 @@ from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.attention import Cache, spread_kv_heads
 from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.rollout import programs
+from ripo_jax.rollout import drafts, programs
+from ripo_jax.rollout.drafts import Draft
 from ripo_jax.rollout.replicas import Replicas
 from ripo_jax.rollout.sampling import Sampling
-from ripo_jax.rollout.scheduler import Draft, Plan, Prompt, Scheduler, pages_for
+from ripo_jax.rollout.scheduler import Plan, Scheduler, pages_for
 from ripo_jax.rollout.sizes import Sizes
+from ripo_jax.rollout.turns import OneTurn, Status
 
 _GPU_OPTIONS = {
     "xla_disable_hlo_passes": "rematerialization",  # it counts the cache twice, and then repeats work to save memory
@@ -39,6 +40,7 @@ class _Demand(NamedTuple):
     copies: int
     running: int
     backlog: bool
+    parked: int
 
 
 class Sampler:
@@ -58,7 +60,7 @@ class Sampler:
         sizes: Sizes,
         attention: backends.Backend = backends.XLA,
     ) -> None:
-        self._sampling, self._sizes = sampling, sizes
+        self._sampling, self.sizes = sampling, sizes
         self.replicas = Replicas(arch, mesh, dtype, sizes.tensor, sizes.unrolled)
         self._mesh, self.slots = self.replicas.mesh, len(self.replicas) * sizes.slots
         self._table_width = PAGES_PER_BLOCK * pages_for(sizes.max_tokens, PAGES_PER_BLOCK * sizes.page_size)
@@ -81,48 +83,48 @@ class Sampler:
         max_new_tokens: int | np.ndarray,
         key: jax.Array,
     ) -> list[list[Answer]]:
-        """`group_size` answers to each prompt, all drawn by this host."""
-        answers = dict(itertools.chain.from_iterable(self.stream(model, prompts, group_size, max_new_tokens, key)))
+        """`group_size` answers to each prompt, all drawn by this host. There is one limit, or one for each answer."""
+        lists = drafts.blank(prompts, group_size, max_new_tokens, self.sizes.slots)
+        stream = self.stream(model, lists, key, OneTurn(self._sampling.stop_ids))
+        answers = {draft.number: draft.answer() for ended in stream for draft in ended}
         return [[answers[q * group_size + g] for g in range(group_size)] for q in range(len(prompts))]
 
     def stream(
-        self,
-        model: Transformer,
-        prompts: Sequence[Sequence[int]],
-        group_size: int,
-        max_new_tokens: int | np.ndarray,
-        key: jax.Array,
-        share: slice = slice(None),
-        draws: np.ndarray | None = None,
-    ) -> Generator[list[tuple[int, Answer]], None, None]:
-        """After each dispatch, the answers that ended in it. Answer g to prompt q has the number q × group_size + g.
+        self, model: Transformer, lists: list[list[Draft]], key: jax.Array, turns: OneTurn
+    ) -> Generator[list[Draft], None, None]:
+        """Completes this host's drafts in place. After each dispatch it yields those that have ended.
 
-        `max_new_tokens` is one limit, or one for each answer. `share` takes this host's part of the work. Every host
-        must read its stream to the end. The copy of the weights and the cache last only as long as the stream.
-        An answer's random draws follow from `key` and its number, or from its entry in `draws` [Q, G] if that is given.
+        Every host must read its stream equally far. The copy of the weights and the cache last only as long as it does.
         """
-        sizes, own = self._sizes, self.replicas.own
-        limits = np.broadcast_to(max_new_tokens, (len(prompts), group_size))
-        draws = np.arange(limits.size).reshape(limits.shape) if draws is None else draws
-        queue = collections.deque(self._drafts(prompts, limits, draws)[share])
+        sizes, own, queue = self.sizes, self.replicas.own, collections.deque(lists)
+        for draft in (draft for group in lists for draft in group):
+            if not 0 < len(draft.prompt.tokens) <= (room := sizes.max_tokens - draft.limit):
+                raise ValueError(f"A prompt has {len(draft.prompt.tokens)} tokens, not 1 to {room}.")
         schedulers = {r: Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for r in own}
         self.counts.clear()
         model, key = self.replicas.copy(model), sharding.put(key, sharding.replicated(self._mesh))
         cache = self._new_cache()
         while True:
             plans = {r: scheduler.plan() for r, scheduler in schedulers.items()}
-            if not (demand := _agree(schedulers, plans)).running:
+            demand, ended = _agree(schedulers, plans), []
+            if not (demand.running or demand.parked):
                 return
-            with jax.set_mesh(self._mesh):
-                cache = self._run_prefill(model, cache, plans, demand.pieces)
-                cache = self._run_copies(cache, plans) if demand.copies else cache
-                cache, drawn = self._run_decode(model, cache, key, schedulers, demand)
+            if demand.running:
+                with jax.set_mesh(self._mesh):
+                    cache = self._run_prefill(model, cache, plans, demand.pieces)
+                    cache = self._run_copies(cache, plans) if demand.copies else cache
+                    cache, drawn = self._run_decode(model, cache, key, schedulers, demand)
+                for r, scheduler in schedulers.items():
+                    ended += _settle(scheduler, _record(scheduler, programs.Drawn(*(x[r] for x in drawn)), turns))
+            replies = turns.replies(wait=not demand.running)
+            for scheduler in schedulers.values():
+                ended += _settle(scheduler, [reply for reply in replies if reply[0] in scheduler.parked])
             self.counts["pauses"] = sum(scheduler.pauses for scheduler in schedulers.values())
-            yield [ended for r in own for ended in self._record(schedulers[r], programs.Drawn(*(x[r] for x in drawn)))]
+            yield ended
 
     def trace(self) -> dict[str, jax.stages.Traced]:
         """Prefill and decode at their largest shapes, for compiling without weights."""
-        sizes, model, cache = self._sizes, self.replicas.abstract, self._new_cache.eval_shape()
+        sizes, model, cache = self.sizes, self.replicas.abstract, self._new_cache.eval_shape()
         with jax.set_mesh(self._mesh):
             shared = (model, jax.eval_shape(jax.random.key, 0), np.int32(0))
             return {
@@ -130,20 +132,8 @@ class Sampler:
                 "decode": self._decode.trace(shared, cache, self._blank_slots(sizes.slots)),
             }
 
-    def _drafts(self, prompts: Sequence[Sequence[int]], limits: np.ndarray, draws: np.ndarray) -> list[list[Draft]]:
-        """Lists of answers that share a prompt's pages. A group too large for one replica's slots is split."""
-        lists, slots = [], self._sizes.slots
-        for q, (tokens, group) in enumerate(zip(prompts, limits.tolist(), strict=True)):
-            if not 0 < len(tokens) <= (room := self._sizes.max_tokens - max(group)):
-                raise ValueError(f"Prompt {q} has {len(tokens)} tokens, not 1 to {room}.")
-            for first in range(0, len(group), slots):
-                prompt = Prompt([int(token) for token in tokens])
-                part = range(first, min(first + slots, len(group)))
-                lists.append([Draft(prompt, int(draws[q, g]), group[g], q * len(group) + g) for g in part])
-        return lists
-
     def _run_prefill(self, model: Transformer, cache: Cache, plans: dict[int, Plan], most: int) -> Cache:
-        sizes = self._sizes
+        sizes = self.sizes
         for first in range(0, most, sizes.prefill_rows):
             rows = _smallest(sizes.prefill_batches, min(most - first, sizes.prefill_rows))
             tokens, start, length, tables = batch = self._blank_pieces(rows)
@@ -157,7 +147,7 @@ class Sampler:
         return cache
 
     def _run_copies(self, cache: Cache, plans: dict[int, Plan]) -> Cache:
-        (pairs,) = self._blank(self._sizes.slots, (2,))
+        (pairs,) = self._blank(self.sizes.slots, (2,))
         for r, plan in plans.items():
             pairs[r, : len(plan.copies)] = np.reshape(plan.copies, (-1, 2))
         return self._copy_pages(None, cache, sharding.put(pairs, self._by_replica))[0]
@@ -165,7 +155,7 @@ class Sampler:
     def _run_decode(
         self, model: Transformer, cache: Cache, key: jax.Array, schedulers: dict[int, Scheduler], demand: _Demand
     ) -> tuple[Cache, programs.Drawn]:
-        batches, most = self._sizes.decode_batches, demand.running
+        batches, most = self.sizes.decode_batches, demand.running
         rows = _smallest(batches, most)
         token, position, budget, sample, tables = slots = self._blank_slots(rows)
         for r, scheduler in schedulers.items():
@@ -183,23 +173,8 @@ class Sampler:
         self.counts["decode_steps"] += int(drawn.length.max())
         return cache, drawn
 
-    def _record(self, scheduler: Scheduler, drawn: programs.Drawn) -> list[tuple[int, Answer]]:
-        """Appends what one replica drew to its answers, and returns those that ended."""
-        ended = []
-        for b, draft in enumerate(list(scheduler.running)):
-            new = (slice(drawn.length[b]), b)
-            draft.tokens += drawn.tokens[new].tolist()
-            draft.logp += drawn.logp[new].tolist()
-            draft.entropy += drawn.entropy[new].tolist()
-            finished = draft.tokens[-1] in self._sampling.stop_ids
-            if finished or len(draft.tokens) == draft.limit:
-                scheduler.release(draft)
-                tokens, (logp, entropy) = np.array(draft.tokens, np.int32), np.array([draft.logp, draft.entropy], "f")
-                ended.append((draft.number, Answer(tokens, logp, entropy, np.ones(len(tokens), bool), finished)))
-        return ended
-
     def _blank_pieces(self, rows: int) -> Any:
-        return programs.Pieces(*self._blank(rows, (self._sizes.page_size,), (), (), (self._table_width,)))
+        return programs.Pieces(*self._blank(rows, (self.sizes.page_size,), (), (), (self._table_width,)))
 
     def _blank_slots(self, rows: int) -> Any:
         return programs.Slots(*self._blank(rows, (), (), (), (), (self._table_width,)))
@@ -208,8 +183,31 @@ class Sampler:
         return [np.zeros((len(self.replicas), rows, *shape), np.int32) for shape in shapes]
 
 
+def _record(scheduler: Scheduler, drawn: programs.Drawn, turns: OneTurn) -> list[tuple[Draft, Status]]:
+    """Appends what one replica drew to its answers."""
+    for b, draft in enumerate(scheduler.running):
+        tokens, logp, entropy = (x[: drawn.length[b], b].tolist() for x in drawn[1:])
+        draft.append(tokens, logp, entropy, [True] * len(tokens))
+    return [(draft, turns.advance(draft, int(drawn.length[b]))) for b, draft in enumerate(scheduler.running)]
+
+
+def _settle(scheduler: Scheduler, changes: list[tuple[Draft, Status]]) -> list[Draft]:
+    """Tells the scheduler, and returns the answers that ended."""
+    for draft, status in changes:
+        if status == "ended":
+            scheduler.release(draft)
+        elif status == "parked":
+            scheduler.park(draft)
+        elif draft in scheduler.parked:
+            scheduler.resume(draft)
+    return [draft for draft, status in changes if status == "ended"]
+
+
 def _agree(schedulers: dict[int, Scheduler], plans: dict[int, Plan]) -> _Demand:
-    own = [(len(plans[r].pieces), len(plans[r].copies), len(s.running), s.backlog) for r, s in schedulers.items()]
+    own = [
+        (len(plans[r].pieces), len(plans[r].copies), len(s.running), s.backlog, len(s.parked))
+        for r, s in schedulers.items()
+    ]
     return _Demand(*np.max(hosts.gather(lambda: np.max(own, axis=0).tolist()), axis=0).tolist())
 
 

@@ -5,38 +5,9 @@ but for the last token, and every token of an answer, the first too, comes from 
 """
 
 import collections
-import dataclasses
 from typing import NamedTuple
 
-
-@dataclasses.dataclass(eq=False)
-class Prompt:
-    tokens: list[int]
-    pages: list[int] | None = None  # hold tokens[:-1]; None while they are not cached
-
-
-@dataclasses.dataclass(eq=False)
-class Draft:
-    """An answer in progress."""
-
-    prompt: Prompt
-    sample: int  # it decides the random draws
-    limit: int
-    number: int = 0  # its place among the answers that were asked for
-    tokens: list[int] = dataclasses.field(default_factory=list)
-    logp: list[float] = dataclasses.field(default_factory=list)
-    entropy: list[float] = dataclasses.field(default_factory=list)
-    shared: list[int] = dataclasses.field(default_factory=list)  # the prompt's full pages
-    own: list[int] = dataclasses.field(default_factory=list)
-
-    @property
-    def position(self) -> int:
-        """Where its newest token stands."""
-        return len(self.prompt.tokens) + len(self.tokens) - 1
-
-    @property
-    def pages(self) -> list[int]:
-        return self.shared + self.own
+from ripo_jax.rollout.drafts import Draft, Prompt
 
 
 class Piece(NamedTuple):
@@ -67,7 +38,8 @@ class Scheduler:
     """Continuous batching for one replica of the model. Replicas take whole groups from one shared `queue`.
 
     Older answers come first. When pages run out the youngest is paused: it gives up its pages, keeps its tokens, and
-    is prefilled again when there is room.
+    is prefilled again when there is room. An answer that waits for a tool is parked: it gives up its slot, and keeps
+    its pages unless a running answer needs them.
     """
 
     def __init__(
@@ -77,6 +49,8 @@ class Scheduler:
         self.pauses = 0
         self._queue = queue
         self._waiting: collections.deque[Draft] = collections.deque()
+        self.parked: set[Draft] = set()
+        self._resting: dict[Draft, int] = {}  # those with pages but no slot, and the positions that the pages hold
         self._cached: list[Prompt] = []
         self._free = list(range(pages - 1, 0, -1))  # page 0 takes the writes of empty slots
         self._slots, self._page_size, self._horizon = slots, page_size, horizon
@@ -94,11 +68,14 @@ class Scheduler:
         while self.backlog and len(self.running) < self._slots:
             if not self._waiting:
                 self._waiting.extend(self._queue.popleft())
-            if not self._admit(self._waiting[0], plan):
+            if self._admit(self._waiting[0], plan):
+                self.running.append(self._waiting.popleft())
+            elif self.running or self.parked:
                 break
-            self.running.append(self._waiting.popleft())
-        if self._waiting and not self.running:
-            raise ValueError("The cache cannot hold even one answer.")
+            elif self._resting:  # they all wait for each other's pages
+                self._evict(next(draft for draft in reversed(self._waiting) if draft in self._resting))
+            else:
+                raise ValueError("The cache cannot hold even one answer.")
         return plan
 
     def budget(self, draft: Draft) -> int:
@@ -107,9 +84,28 @@ class Scheduler:
 
     def release(self, draft: Draft) -> None:
         """Takes back its slot and pages."""
+        (self.parked if draft in self.parked else self.running).remove(draft)
+        self._free_pages(draft)
+
+    def park(self, draft: Draft) -> None:
         self.running.remove(draft)
+        self.parked.add(draft)
+        self._resting[draft] = draft.position
+
+    def resume(self, draft: Draft) -> None:
+        """A parked answer, which has grown by a reply, is next in line."""
+        self.parked.remove(draft)
+        self._waiting.appendleft(draft)
+
+    def _free_pages(self, draft: Draft) -> None:
+        self._resting.pop(draft, None)
         self._free += draft.own
         draft.shared, draft.own = [], []
+
+    def _evict(self, draft: Draft) -> None:
+        self._free_pages(draft)
+        self._release_prompts()
+        self.pauses += 1
 
     def _pages_wanted(self, draft: Draft) -> int:
         return pages_for(draft.position + self.budget(draft), self._page_size)
@@ -125,15 +121,15 @@ class Scheduler:
             if missing <= len(self._free):
                 draft.own += self._take(missing)
                 index += 1
+            elif self._resting:
+                self._evict(next(reversed(self._resting)))
             else:
-                self._waiting.appendleft(self.running[-1])
-                self.release(self.running[-1])
-                self._release_prompts()
-                self.pauses += 1
+                self._waiting.appendleft(self.running.pop())
+                self._evict(self._waiting[0])
 
     def _release_prompts(self) -> None:
-        """Frees the prompts that neither a running answer nor the next in line needs."""
-        needed = {draft.prompt for draft in self.running}
+        """Frees the prompts that neither an answer with pages nor the next in line needs."""
+        needed = {draft.prompt for draft in (*self.running, *self._resting)}
         if self._waiting:
             needed.add(self._waiting[0].prompt)
         for prompt in self._cached:
@@ -146,7 +142,7 @@ class Scheduler:
         prompt, prefix = draft.prompt, draft.prompt.tokens[:-1]
         full, partial = divmod(len(prefix), self._page_size)
         for_prompt = pages_for(len(prefix), self._page_size) if prompt.pages is None else 0
-        for_answer = self._pages_wanted(draft) - full
+        for_answer = max(self._pages_wanted(draft) - full - len(draft.own), 0)
         # A spare page for each answer that can still grow keeps a newcomer from being paused at once.
         spare = sum(self.budget(other) < other.limit - len(other.tokens) for other in self.running)
         if for_prompt + for_answer + spare > len(self._free):
@@ -155,13 +151,14 @@ class Scheduler:
             prompt.pages = self._take(for_prompt)
             self._cached.append(prompt)
             plan.pieces.extend(self._pieces(prefix, 0, prompt.pages))
-        draft.shared, draft.own = prompt.pages[:full], self._take(for_answer)
+        draft.shared, draft.own = prompt.pages[:full], draft.own + self._take(for_answer)
         if draft.tokens:
-            plan.pieces.extend(self._pieces(prompt.tokens + draft.tokens[:-1], full, draft.pages))
+            cached = self._resting.pop(draft, full * self._page_size)
+            plan.pieces.extend(self._pieces(prompt.tokens + draft.tokens[:-1], cached, draft.pages))
         elif partial:
             plan.copies.append((prompt.pages[full], draft.own[0]))
         return True
 
-    def _pieces(self, tokens: list[int], first_page: int, pages: list[int]) -> list[Piece]:
+    def _pieces(self, tokens: list[int], start: int, pages: list[int]) -> list[Piece]:
         size = self._page_size
-        return [Piece(tokens[i : i + size], i, pages) for i in range(first_page * size, len(tokens), size)]
+        return [Piece(tokens[i : i + size], i, pages) for i in range(start, len(tokens), size)]

@@ -18,7 +18,10 @@ class Reply(NamedTuple):
 class Tool(Protocol):
     """A turn is what the model writes up to one of `stops`, to a stop token, or to `tool.turn_tokens`."""
 
-    stops: tuple[str, ...]
+    fingerprint: str  # it changes when the replies may
+
+    @property
+    def stops(self) -> tuple[str, ...]: ...
 
     def wants_reply(self, turn: str) -> bool:
         """If not, the answer is complete."""

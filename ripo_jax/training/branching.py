@@ -7,6 +7,7 @@ from typing import Any
 from ripo_jax import config as configs
 from ripo_jax import records, storage
 from ripo_jax.errors import UserError
+from ripo_jax.rollout.carrying import Carried
 from ripo_jax.training import checkpoints
 from ripo_jax.training.state import Progress
 
@@ -41,9 +42,13 @@ class Parent:
         _log.info("Branching from step %d of %s: %s.", step, run, "; ".join(self._changes.values()) or "no changes")
 
     def progress(self, facts: dict[str, Any]) -> Progress:
-        """Other problems are taken from their beginning."""
-        progress = dataclasses.replace(self.checkpoint.progress, bad_updates=0)
-        return progress if self._same(facts, "data_fingerprint") else dataclasses.replace(progress, position=0)
+        """Other problems are taken from their beginning. So are carried answers that would now be drawn otherwise."""
+        progress = dataclasses.replace(self.checkpoint.progress(), bad_updates=0)
+        if not self._same(facts, "data_fingerprint"):
+            return dataclasses.replace(progress, position=0, carried=())
+        if all(key.startswith(("objective.", "train.")) for key in self._changes):
+            return progress
+        return dataclasses.replace(progress, carried=tuple(Carried(group.problem) for group in progress.carried))
 
     def passes_objective_state(self, facts: dict[str, Any]) -> bool:
         same_inputs = self._same(facts, "data_fingerprint") and self._same(facts, "objective_source")

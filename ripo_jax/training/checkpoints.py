@@ -6,7 +6,6 @@ it, so what a kill left behind can be told from a folder that someone else put t
 
 import concurrent.futures
 import contextlib
-import dataclasses
 import json
 import logging
 import os
@@ -22,6 +21,7 @@ from orbax.checkpoint.experimental.v1.options import SerializationStatusCallback
 
 from ripo_jax import config, hosts, storage
 from ripo_jax.errors import UserError
+from ripo_jax.rollout import carrying
 from ripo_jax.training.state import Progress, RunState
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,13 @@ class Checkpoint:
             record = json.loads((path / "progress" / "metadata").read_bytes())
             if record.pop("format_version") > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer ripo_jax. Upgrade to open it.")
-        self.progress = Progress(**record)
+        self._carried = record.pop("carried", [])
+        self._record, self.step = record, record["step"]
+
+    def progress(self) -> Progress:
+        like = carrying.stored_like(self._carried)
+        arrays = self._item("carried", like) if like else {}
+        return Progress(**self._record, carried=carrying.from_stored(self._carried, arrays))
 
     def has(self, item: str) -> bool:
         return (self.path / item).exists()
@@ -141,8 +147,10 @@ class Checkpoints:
         self.wait()
         self.latest, self._saved_at = progress.step, time.monotonic()
         hosts.on_leader(self._note)(progress.step)
-        items = {name: ocp.args.PyTreeSave(tree) for name, tree in _by_name(state).items()}
-        record = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **dataclasses.asdict(progress)})
+        entries, arrays = carrying.to_stored(progress.carried)
+        trees = _by_name(state) | ({"carried": arrays} if arrays else {})
+        items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
+        record = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **vars(progress), "carried": entries})
         self._writer.save(self._folder / str(progress.step), args=ocp.args.Composite(progress=record, **items))
         self._pending = self._background.submit(self._finish)
 

@@ -15,8 +15,9 @@ from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import Objective
 from ripo_jax.prompts import Prompt, Prompts
 from ripo_jax.rollout.attempts import Attempt, Attempter
+from ripo_jax.rollout.carrying import Carried, Quota
 from ripo_jax.stopwatch import Stopwatch
-from ripo_jax.tasks.grading import Grade
+from ripo_jax.training.state import Progress
 
 _LEVELS = {"graded": 2, "timeout": 3, "error": 3, "no_answer": 4}  # of answers that are not right; see `Batch.levels`
 
@@ -27,8 +28,8 @@ class Graded:
 
     prompt: Prompt
     group: Group
-    responses: list[str]
-    grades: list[Grade]
+    attempts: list[Attempt]
+    age: int  # steps since it was started
     mixed: bool  # whether the objective tells any two of the answers that it will see apart
 
 
@@ -36,17 +37,24 @@ class Graded:
 class Experience:
     drawn: list[Graded]
     kept: list[int]  # the groups to train on: all of them, unless dynamic sampling drew more
+    taken: int  # prompts that were started in this step
+    carried: list[Carried]  # into the next
 
     @property
     def groups(self) -> list[Group]:
         return [self.drawn[q].group for q in self.kept]
 
-    def metrics(self) -> dict[str, float]:
+    def after(self, progress: Progress) -> Progress:
+        """Where the run stands once it has trained on these."""
+        position, carried = progress.position + self.taken, tuple(group.older() for group in self.carried)
+        return dataclasses.replace(progress, step=progress.step + 1, position=position, carried=carried)
+
+    def metrics(self, config: Config) -> dict[str, float]:
         """Over all that was drawn, so that dynamic sampling does not bias them."""
         answers = [answer for graded in self.drawn for answer in graded.group.answers]
         lengths = [int(answer.sampled.sum()) for answer in answers]
-        statuses = collections.Counter(grade.status for graded in self.drawn for grade in graded.grades)
-        return {
+        statuses = collections.Counter(attempt.grade.status for graded in self.drawn for attempt in graded.attempts)
+        metrics = {
             "reward": float(np.mean([graded.group.rewards for graded in self.drawn], dtype=float)),
             "entropy": sum(float(answer.entropy[answer.sampled].sum()) for answer in answers) / sum(lengths),
             "length_mean": sum(lengths) / len(answers),
@@ -60,26 +68,15 @@ class Experience:
             "grading_timeouts": statuses["timeout"],
             "grading_errors": statuses["error"],
         }
-
-    def records(self, share: float) -> list[dict[str, Any]]:
-        """A row for each answer of the first `share` of the groups, which are in random order."""
-        return [
-            {
-                "group": q,
-                "prompt": graded.prompt.text,
-                "response": response,
-                "answer": graded.prompt.problem.answer,
-                "answer_format": graded.prompt.problem.answer_format,
-                "extra": graded.prompt.problem.extra,
-                "reward": grade.reward,
-                "status": grade.status,
-                "length": int(answer.sampled.sum()),
-                "finished": answer.finished,
-                "kept": q in self.kept,
-            }
-            for q, graded in enumerate(self.drawn[: math.ceil(share * len(self.drawn))])
-            for answer, response, grade in zip(graded.group.answers, graded.responses, graded.grades, strict=True)
-        ]
+        if config.tool.name:
+            metrics["tool_calls"] = sum(len(answer.turns) for answer in answers) / len(answers)
+            metrics["tool_errors"] = sum(answer.failed_calls for answer in answers)
+            metrics["reply_tokens"] = sum(len(answer.tokens) for answer in answers) - sum(lengths)
+        if config.rollout.spare_prompts:
+            ages, stale = [graded.age for graded in self.drawn], (a.sampled[: a.carried].sum() for a in answers)
+            metrics |= {"staleness_mean": sum(ages) / len(ages), "staleness_max": max(ages)}
+            metrics["carried_share"] = int(sum(stale)) / sum(lengths)
+        return metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,17 +86,20 @@ class Collector:
     prompts: Prompts
     attempt: Attempter
 
-    def collect(self, model: Transformer, position: int, key: jax.Array, watch: Stopwatch) -> Experience:
-        """A step's groups, for the prompts from `position` on. Dynamic sampling may take several rounds of them."""
-        count, objective = self.config.rollout.prompts, self.objective
-        needed = math.ceil(round(objective.min_mixed * count, 9)) if objective.dynamic_sampling else 0
+    def collect(self, model: Transformer, progress: Progress, key: jax.Array, watch: Stopwatch) -> Experience:
+        """The next step's groups. Dynamic sampling may take several rounds of them."""
+        rollout, objective = self.config.rollout, self.objective
+        needed = math.ceil(round(objective.min_mixed * rollout.prompts, 9)) if objective.dynamic_sampling else 0
         drawn: list[Graded] = []
+        carried, taken = list(progress.carried), 0
         for i in range(objective.max_rounds):
-            prompts = self.prompts.take(position + len(drawn), count)
-            drawn += self._round(model, prompts, jax.random.fold_in(key, i), watch)
+            new = self.prompts.take(progress.position + taken, rollout.prompts + rollout.spare_prompts - len(carried))
+            in_flight, taken = carried + [Carried(prompt.number) for prompt in new], taken + len(new)
+            complete, carried = self._round(model, in_flight, jax.random.fold_in(key, i), watch)
+            drawn += self._graded(complete)
             if (mixed := sum(graded.mixed for graded in drawn)) >= needed:
                 mixed_first = sorted(range(len(drawn)), key=lambda q: not drawn[q].mixed)
-                experience = Experience(drawn, sorted(mixed_first[:count]))
+                experience = Experience(drawn, sorted(mixed_first[: rollout.prompts]), taken, carried)
                 objective.check_rewards(np.array([group.rewards for group in experience.groups]))
                 return experience
         raise UserError(
@@ -109,20 +109,41 @@ class Collector:
             "A higher objective.max_rounds resumes this run; a new one may set objective.dynamic_sampling=false."
         )
 
-    def _round(self, model: Transformer, prompts: list[Prompt], key: jax.Array, watch: Stopwatch) -> list[Graded]:
-        groups = self.attempt(model, prompts, self.config.rollout.group_size, key, watch)
-        # An answer that was not graded scores 0, or the lowest grade if that is less: it must not look the best.
-        lowest = min([0.0, *(attempt.grade.reward for group in groups for attempt in group)])
+    def records(self, experience: Experience) -> list[dict[str, Any]]:
+        """A row for each answer of the first `log.rollout_share` of the groups, which are in random order."""
+        shown = experience.drawn[: math.ceil(self.config.log.rollout_share * len(experience.drawn))]
+        return [
+            {"group": q, **self.attempt.record(graded.prompt, attempt), "kept": q in experience.kept}
+            for q, graded in enumerate(shown)
+            for attempt in graded.attempts
+        ]
 
-        def graded(prompt: Prompt, attempts: list[Attempt]) -> Graded:
-            answers, responses, grades = map(list, zip(*attempts, strict=True))
-            grades = [grade if grade.status == "graded" else grade._replace(reward=lowest) for grade in grades]
+    def _round(
+        self, model: Transformer, groups: list[Carried], key: jax.Array, watch: Stopwatch
+    ) -> tuple[list[Carried], list[Carried]]:
+        """`rollout.prompts` complete groups, and the others as far as they got."""
+        rollout, prompts = self.config.rollout, [self.prompts[group.problem] for group in groups]
+        quota, begun = Quota.of(groups, rollout.prompts, rollout.max_staleness), [group.attempts for group in groups]
+        enough = quota.is_met if len(groups) > rollout.prompts else None
+        found = self.attempt(model, prompts, rollout.group_size, key, watch, begun=begun, enough=enough)
+        chosen = quota.chosen(np.all([[attempt.ended for attempt in attempts] for attempts in found], axis=1))
+        groups = [group._replace(attempts=attempts) for group, attempts in zip(groups, found, strict=True)]
+        # Carried groups hold the longer answers. Shuffled, each mini-batch gets its share of them.
+        order = np.random.default_rng(jax.random.key_data(key).tolist()).permutation(chosen) if enough else chosen
+        return [groups[q] for q in order], [group for q, group in enumerate(groups) if q not in chosen]
+
+    def _graded(self, groups: list[Carried]) -> list[Graded]:
+        # An answer that was not graded scores 0, or the lowest grade if that is less: it must not look the best.
+        lowest = min([0.0, *(attempt.grade.reward for group in groups for attempt in group.attempts)])
+
+        def graded(group: Carried) -> Graded:
+            prompt, answers = self.prompts[group.problem], [attempt.answer for attempt in group.attempts]
+            grades = [g if g.status == "graded" else g._replace(reward=lowest) for _, g, _ in group.attempts]
             rewards = np.array([grade.reward for grade in grades], np.float32)
             levels = np.where(rewards > 0, 1, [_LEVELS[grade.status] for grade in grades])
             live = [answer.finished or not self.config.train.mask_truncated for answer in answers]
             mixed = len(np.unique(self.objective.outcomes(rewards[live]))) > 1
-            return Graded(
-                prompt, Group(prompt.number, prompt.tokens, answers, rewards, levels), responses, grades, mixed
-            )
+            trained = Group(prompt.number, prompt.tokens, answers, rewards, levels)
+            return Graded(prompt, trained, list(map(Attempt, answers, grades)), group.age, mixed)
 
-        return list(map(graded, prompts, groups))
+        return list(map(graded, groups))

@@ -38,6 +38,7 @@ class MiniBatch:
     groups: Sequence[Group]
     batch: Batch
     active: np.ndarray  # [Q, G] answers that may matter to the loss
+    fresh: np.ndarray  # [Q, G, T] false on tokens that were drawn in an earlier step
 
 
 class Report(NamedTuple):
@@ -63,27 +64,34 @@ class Gradient:
     ) -> MiniBatch:
         """Completes some groups' part of a prepared batch with the log-probs of the models that are given."""
         active = _or_first(~np.asarray(self._idle(batch)), np.asarray(batch.present))
-        for field, model in (("old_logp", old_policy), ("ref_logp", reference)):
-            if model is not None:
-                scores = self._passes.forward(model, self._packer.pack(groups, active), _unmoved(batch))
-                batch = batch.replace(**{field: scores.logp})
-        return MiniBatch(groups, batch, active)
+        carried = np.array([[answer.carried for answer in group.answers] for group in groups])
+        fresh = np.arange(batch.mask.shape[-1]) >= carried[..., None]
+
+        def logp(model: Transformer) -> jax.Array:
+            return self._passes.forward(model, self._packer.pack(groups, active), _unmoved(batch)).logp
+
+        if old_policy is not None:  # a carried token keeps the log-prob of the policy that drew it
+            batch = batch.replace(old_logp=jnp.where(fresh, logp(old_policy), batch.old_logp))
+        if reference is not None:
+            batch = batch.replace(ref_logp=logp(reference))
+        return MiniBatch(groups, batch, active, fresh)
 
     def __call__(self, model: Transformer, minibatch: MiniBatch, moved: bool) -> tuple[Weights, Report]:
-        """`moved` says whether the weights have changed since the answers were drawn."""
-        groups, active = minibatch.groups, minibatch.active
+        """`moved` says whether the weights have changed in this step."""
+        groups, active, fresh = minibatch.groups, minibatch.active, minibatch.fresh
+        moved = moved or not fresh.all()
         batch = self._passes.replicate(minibatch.batch)
         scores = _unmoved(batch)
         if self._objective.separable:
             grads, scores = self._passes.backward(self._loss, model, self._packer.pack(groups, active), scores, batch)
-            return grads, self._report(scores, scores, batch, active)
+            return grads, self._report(scores, scores, batch, active, fresh)
 
         if moved:
             scores = self._passes.forward(model, self._packer.pack(groups, active), scores)
         cotangents = self._cotangents(scores, batch)
         needed = _or_first(np.any([np.asarray(x) != 0 for x in cotangents], axis=(0, -1)), active)
         grads, seen = self._passes.backward(_linear, model, self._packer.pack(groups, needed), scores, cotangents)
-        return grads, self._report(scores, seen, batch, active if moved else needed)
+        return grads, self._report(scores, seen, batch, active if moved else needed, fresh)
 
     def trace(self, length: int, batch: Batch) -> jax.stages.Traced:
         """The backward pass over rows of this length, for a prepared batch of these shapes."""
@@ -94,7 +102,7 @@ class Gradient:
     def _loss(self, scores: Scores, batch: Batch) -> jax.Array:
         return self._objective(scores.logp, batch.replace(entropy=scores.entropy))[0]
 
-    def _measure(self, used: Scores, seen: Scores, batch: Batch, scored: jax.Array) -> Report:
+    def _measure(self, used: Scores, seen: Scores, batch: Batch, scored: jax.Array, fresh: jax.Array) -> Report:
         """The loss at the scores `used` for its gradient, and how far the model is from the sampler where `scored`."""
         batch = batch.replace(entropy=used.entropy)
         (loss, metrics), weights = jax.value_and_grad(self._objective, has_aux=True)(used.logp, batch)
@@ -102,7 +110,7 @@ class Gradient:
         ours = {
             "loss": loss,
             "kl": mean(divergences.k3(seen.logp - batch.old_logp), mask),
-            "logp_gap": jnp.where(mask, jnp.abs(seen.logp - batch.required("sampler_logp")), 0).max(),
+            "logp_gap": jnp.where(mask & fresh, jnp.abs(seen.logp - batch.required("sampler_logp")), 0).max(),
         }
         fractions = diagnostics.by_probability(self._objective, seen.logp, batch, scored)
         fractions |= diagnostics.by_success(self._objective, weights, batch)

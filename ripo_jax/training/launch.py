@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from ripo_jax import hosts
+from ripo_jax import environment, hosts
 from ripo_jax.config import Config
+from ripo_jax.environment import Environment
 from ripo_jax.errors import Stopped, UserError
 from ripo_jax.models import weights
-from ripo_jax.tasks.grading import Grader
 from ripo_jax.training import branching, checkpoints
 from ripo_jax.training.run_folder import RunFolder
 from ripo_jax.training.setup import Setup
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Run:
     setup: Setup
-    grader: Grader
+    environment: Environment
     folder: RunFolder
     checkpoints: checkpoints.Checkpoints
     facts: dict[str, Any]
@@ -34,10 +34,10 @@ class Run:
 
     def load(self) -> tuple[Updater, RunState, Progress]:
         folder, parent, step = self.folder, self.parent, self.checkpoints.latest
-        folder.begin(parent.checkpoint.progress.step if parent else step, self.facts, parent)
+        folder.begin(parent.checkpoint.step if parent else step, self.facts, parent)
         with hosts.together():
             saved = parent.checkpoint if parent else checkpoints.find(folder.path, step) if step else None
-        progress = parent.progress(self.facts) if parent else saved.progress if saved else Progress()
+        progress = parent.progress(self.facts) if parent else saved.progress() if saved else Progress()
         _log.info("%s in %s.", f"Resuming after step {step}" if step else "Starting", folder.path)
         if not saved or self.setup.arch.lora_rank or self.setup.layout.objective.needs_reference:
             hosts.gather(lambda: weights.verify(self.setup.files, self.setup.arch))  # one host's download may fail
@@ -65,19 +65,20 @@ def opened(
     origin = _origin(folder, branch)
     with contextlib.ExitStack() as stack:
         with hosts.together():
-            grader = stack.enter_context(Grader(config.task.grading, config.task.workers))
+            outside = stack.enter_context(environment.opened(config))
             fresh = origin and not checkpoints.steps(folder.path / "checkpoints")
             parent = branching.Parent(*origin, config) if origin and fresh else None
             revision = (parent.record if parent else folder.record).get("model_revision")
-            setup = Setup(config, devices, revision, grader.source)
-            grader.wait_until_ready()
-        facts = setup.facts() | {"reward_source": grader.source, "branched_from": origin}
+            setup = Setup(config, devices, revision, outside.settings)
+            outside.grader.wait_until_ready()
+        facts = setup.facts() | {"reward_source": outside.grader.source, "tool_fingerprint": outside.tool_fingerprint}
+        facts["branched_from"] = origin
         hosts.agree(facts | {"model_location": None})
         with folder:
             folder.check(facts)
             place = folder.path / "checkpoints"
             with checkpoints.Checkpoints(place, config.checkpoint, folder.milestones, folder.confirm) as saves:
-                yield Run(setup, grader, folder, saves, facts, None if saves.latest else parent)
+                yield Run(setup, outside, folder, saves, facts, None if saves.latest else parent)
 
 
 def _origin(folder: RunFolder, branch: str | None) -> tuple[str, int] | None:

@@ -65,7 +65,7 @@ class Layout:
             arch,
             machines,
             self.dtype,
-            answers=rollout.prompts * rollout.group_size,
+            answers=(rollout.prompts + rollout.spare_prompts) * rollout.group_size,
             max_tokens=rollout.max_prompt_tokens + rollout.max_new_tokens,
             resident=self.resident,
             slots=rollout.slots,

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Sequence
@@ -34,7 +33,7 @@ def train(
     """
     with launch.opened(config, workdir, devices or jax.devices(), branch) as run:
         stop, done = Stop(), run.checkpoints.latest
-        evaluator = run.setup.evaluator(run.grader, stop, run.folder.path)
+        evaluator = run.setup.evaluator(run.environment, stop, run.folder.path)
         if done >= config.steps and not evaluator.missing(done):
             _log.info("%s has finished %d steps already. Raise steps to extend it.", run.folder.path, done)
         else:
@@ -45,7 +44,7 @@ def train(
 
 
 def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop) -> None:
-    collector, (updater, state, progress) = run.setup.collector(run.grader, stop), run.load()
+    collector, (updater, state, progress) = run.setup.collector(run.environment, stop), run.load()
     bar = tqdm.tqdm(None, None, config.steps, initial=progress.step, unit="step", disable=not hosts.is_leader())
     with bar, stop.listening():
         while True:
@@ -60,16 +59,16 @@ def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop) ->
                 if last:
                     return run.checkpoints.wait()
                 watch = Stopwatch()
-                experience = collector.collect(state.policy.model, progress.position, sampling_key, watch)
+                experience = collector.collect(state.policy.model, progress, sampling_key, watch)
                 with watch("saving"):  # a save reads the state while sampling goes on, and the update would consume it
                     run.checkpoints.wait()
 
-            progress = dataclasses.replace(progress, step=step, position=progress.position + len(experience.drawn))
+            progress = experience.after(progress)
             with watch("update"):  # a request to stop waits for it
                 batch = to_batch(experience.groups, config.rollout.max_new_tokens, config.train.mask_truncated)
                 state, progress, update_metrics = updater.update(state, progress, experience.groups, batch, update_key)
 
-            metrics = merged({"step": step, **experience.metrics(), **watch.metrics()}, update_metrics)
-            run.folder.log(metrics, experience.records(config.log.rollout_share))
+            metrics = merged({"step": step, **experience.metrics(config), **watch.metrics()}, update_metrics)
+            run.folder.log(metrics, collector.records(experience))
             bar.set_postfix(reward=f"{metrics['reward']:.3f}", length=f"{metrics['length_mean']:.0f}", refresh=False)
             bar.update()

@@ -70,6 +70,8 @@ class RunFolder:
                 )
         if self.record and self.record["reward_source"] != facts["reward_source"]:
             _log.warning("The file of task.reward has changed. The run goes on with the new one.")
+        if self.record and self.record.get("tool_fingerprint") != facts["tool_fingerprint"]:
+            _log.warning("The tool's file or corpus has changed. The run goes on with the new one.")
 
     def begin(self, step: int, facts: Mapping[str, Any], parent: Parent | None = None) -> None:
         """Writes the record, and makes way for the steps after `step`. A branch inherits the results up to there."""

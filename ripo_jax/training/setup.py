@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from etils import epath
 
 from ripo_jax import hardware
 from ripo_jax.config import Config
+from ripo_jax.environment import Environment
 from ripo_jax.errors import UserError, blamed_on
 from ripo_jax.evaluation import evaluator
 from ripo_jax.evaluation.benchmarks import Benchmarks
@@ -22,10 +23,8 @@ from ripo_jax.models.transformer import Transformer
 from ripo_jax.prompts import Prompts
 from ripo_jax.reporting import trackers
 from ripo_jax.rollout.attempts import Attempter
-from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.stopping import Stop
-from ripo_jax.tasks.grading import Grader
 from ripo_jax.tokenizer import Tokenizer
 from ripo_jax.training.checkpoints import Checkpoint
 from ripo_jax.training.experience import Collector
@@ -45,8 +44,9 @@ class Setup:
         config: Config,
         devices: Sequence[jax.Device],
         revision: str | None = None,
-        reward_source: str | None = None,
+        judged_by: Mapping[str, Any] | None = None,
     ) -> None:
+        """`judged_by` is `Environment.settings`."""
         self.config = config
         task, rollout = config.task, config.rollout
         self.files = ModelFiles(config.model.path, revision)
@@ -66,7 +66,7 @@ class Setup:
         evaluated = (
             config if config.eval.every else dataclasses.replace(config, task=dataclasses.replace(task, eval=""))
         )
-        self.benchmarks = Benchmarks(evaluated, tokenizer, arch.max_positions, self.files.stamp(), reward_source)
+        self.benchmarks = Benchmarks(evaluated, tokenizer, arch.max_positions, self.files.stamp(), judged_by or {})
         self._overlap = self.benchmarks.report_overlap(self.prompts)
         self._try_objective()
         trackers.check(config.log.wandb_project)
@@ -102,20 +102,18 @@ class Setup:
             "objective_source": getattr(layout.objective, "source", None),
         }
 
-    def collector(self, grader: Grader, stop: Stop) -> Collector:
+    def collector(self, environment: Environment, stop: Stop) -> Collector:
         sampler = self.layout.sampler(self.mesh, self.sampling)
-        attempt = self._attempter(sampler, grader, stop, self.config.rollout.max_new_tokens)
+        attempt = Attempter(sampler, self.tokenizer, environment, stop, self.config.rollout.max_new_tokens)
         return Collector(self.config, self.layout.objective, self.prompts, attempt)
 
-    def evaluator(self, grader: Grader, stop: Stop, run: epath.Path) -> Evaluator:
+    def evaluator(self, environment: Environment, stop: Stop, run: epath.Path) -> Evaluator:
         config, layout, benchmarks = self.config, self.layout, self.benchmarks
         sampler = evaluator.sampler(
             config, benchmarks, self.tokenizer, self.arch, self.mesh, layout.dtype, layout.resident
         )
-        return Evaluator(config, benchmarks, self._attempter(sampler, grader, stop, benchmarks.max_new_tokens), run)
-
-    def _attempter(self, sampler: Sampler, grader: Grader, stop: Stop, limit: int) -> Attempter:
-        return Attempter(sampler, self.tokenizer, grader, stop, limit, self.config.task.require_finished)
+        attempt = Attempter(sampler, self.tokenizer, environment, stop, benchmarks.max_new_tokens)
+        return Evaluator(config, benchmarks, attempt, run)
 
     def load(self, saved: Checkpoint | None, objective_state: bool = True) -> tuple[Updater, RunState]:
         """The state from a checkpoint; without one, or for what it lacks, from the model's own weights.

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+from ripo_jax.rollout.carrying import Carried
 from ripo_jax.training.optimizer import State
 
 
@@ -15,5 +16,6 @@ class RunState(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Progress:
     step: int = 0  # steps finished
-    position: int = 0  # prompts used
+    position: int = 0  # prompts started
     bad_updates: int = 0  # non-finite gradients in a row
+    carried: tuple[Carried, ...] = ()  # oldest first

@@ -1,0 +1,155 @@
+"""Runs rewards and tools in worker processes, which can be killed: a tower of powers must not stop a run."""
+
+import concurrent.futures
+import contextlib
+import multiprocessing
+import os
+import queue
+import runpy
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+from ripo_jax.errors import UserError
+from ripo_jax.tasks.problem import Problem
+
+
+class Job(Protocol):
+    """It is pickled for each worker."""
+
+    @property
+    def label(self) -> str:
+        """The setting that names it, for messages."""
+
+    @property
+    def memory_gb(self) -> float: ...
+
+    def load(self) -> tuple[Callable[[str, Problem], Any], Any]:
+        """In the worker: the function, and whatever the pool's owner should know of it."""
+
+
+class Outcome(NamedTuple):
+    value: Any
+    status: Literal["done", "timeout", "error"] = "done"
+    cause: str = ""
+    place: str = ""  # the file and line of an exception
+
+
+def own_source(key: str, name: str, built_in: str) -> str:
+    """The text of the file in `name`, which is file.py:function."""
+    path = name.rpartition(":")[0]
+    if not Path(path).expanduser().is_file():
+        cause = f"there is no file {path}" if path else f"it must be {built_in} or file.py:function"
+        raise UserError(f"{key} is {name!r}, but {cause}.")
+    return Path(path).expanduser().read_bytes().decode(errors="replace")
+
+
+def own_function(name: str) -> Any:
+    """In the worker: runs that file."""
+    path, _, attribute = name.rpartition(":")
+    sys.path.insert(0, str(Path(path).expanduser().parent))
+    function = runpy.run_path(str(Path(path).expanduser())).get(attribute)
+    if not callable(function):
+        raise LookupError(f"{path} defines no function {attribute}")
+    return function
+
+
+class Pool:
+    """A worker that runs out of time, or dies, is replaced."""
+
+    def __init__(self, job: Job, workers: int) -> None:
+        self._workers = [_Worker(job) for _ in range(workers)]
+        self._threads = concurrent.futures.ThreadPoolExecutor(workers)
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def wait_until_ready(self) -> Any:
+        """What the job told of its function. Raises a `UserError` if it does not load."""
+        return [worker.wait_until_ready() for worker in self._workers][0]
+
+    def _call(self, text: str, problem: Problem, seconds: float) -> Outcome:
+        """For one of `_threads`."""
+        worker = self._idle.get()
+        try:
+            return worker.call(text, problem, seconds)
+        finally:
+            self._idle.put(worker)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+        self._threads.shutdown()
+        for worker in self._workers:  # a thread may have replaced its process meanwhile
+            worker.close()
+
+
+class _Worker:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._start()
+
+    def _start(self) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        watched, self._lifeline = multiprocessing.Pipe(duplex=False)  # never written to: it closes when we end
+        handles = [theirs.fileno(), watched.fileno()]
+        # A fresh interpreter: forking would copy JAX's threads, and spawning would import the user's script again.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "ripo_jax.tasks.worker", *map(str, handles)],
+            pass_fds=handles,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"},
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # a user's prints are progress, not results
+            start_new_session=True,  # Ctrl-C is for the parent to handle
+        )
+        theirs.close()
+        watched.close()
+        self._connection.send(self._job)
+        self._ready = False
+
+    def wait_until_ready(self) -> Any:
+        if not self._ready:
+            try:
+                self._loaded = self._connection.recv()
+            except (EOFError, ConnectionError):
+                self._loaded = Outcome(None, "error", f"the process ended with status {self._process.wait()}")
+            if self._loaded.status != "done":
+                raise UserError(f"Could not load {self._job.label}: {self._loaded.cause}{self._loaded.place}")
+            self._ready = True
+        return self._loaded.value
+
+    def call(self, text: str, problem: Problem, seconds: float) -> Outcome:
+        if self._ready and self._connection.poll():  # it died while idle, which is no fault of this text
+            self._replace()
+        self.wait_until_ready()
+        try:
+            self._connection.send((text, problem, seconds))
+            if self._connection.poll(seconds):
+                return self._connection.recv()
+        except (EOFError, ConnectionError):
+            return Outcome(None, "error", f"the process died with status {self._replace()}")
+        self._replace()
+        return Outcome(None, "timeout", f"it took more than {seconds:g} s")
+
+    def _replace(self) -> int:
+        """Returns the old process's exit status."""
+        status = self.close()
+        self._connection.close()
+        self._lifeline.close()
+        self._start()
+        return status
+
+    def close(self) -> int:
+        """Kills the process, and any that the function started."""
+        process = self._process
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended; macOS raises the second
+                os.killpg(process.pid, signal.SIGKILL)
+        return process.wait()
