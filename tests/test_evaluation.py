@@ -104,11 +104,11 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(evaluated, tmp_path,
     run, config, attempt, asked = tmp_path / "run", evaluated(), Attempter.__call__, []
     loop.train(config, tmp_path / "whole", ONE)
 
-    def count(self, model, prompts, *rest):
+    def count(self, model, prompts, *rest, **named):
         asked.append(len(prompts))
         if len(asked) == 9:
             signal.raise_signal(signal.SIGTERM)
-        return attempt(self, model, prompts, *rest)
+        return attempt(self, model, prompts, *rest, **named)
 
     monkeypatch.setattr(Attempter, "__call__", count)
     with pytest.raises(Stopped):

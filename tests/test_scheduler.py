@@ -10,14 +10,19 @@ from ripo_jax.rollout.drafts import Draft, Prompt
 from ripo_jax.rollout.scheduler import Scheduler, fewest_pages
 
 
-def simulate(groups, slots, spare_pages, page_size, horizon):
-    """`groups` is [(prompt length, [answer lengths])]. Checks every read, and returns the work that was done."""
+def simulate(groups, slots, spare_pages, page_size, horizon, calls=None):
+    """`groups` is [(prompt length, [answer lengths])]. Checks every read, and returns the work that was done.
+
+    With `calls` = (n, reply, delay) an answer calls a tool at every multiple of n tokens, and what was drawn past that
+    is dropped. A reply of up to `reply` tokens comes up to `delay` dispatches later.
+    """
     limit = max(n for _, lengths in groups for n in lengths)
     queue, lengths = collections.deque(), []
     for q, (size, answers) in enumerate(groups):
         prompt = Prompt([("prompt", q, i) for i in range(size)])
         queue.append([Draft(prompt, len(lengths) + g, limit) for g in range(len(answers))])
         lengths += answers
+    drafts = [draft for group in queue for draft in group]
     pages = fewest_pages(max(size for size, _ in groups) + limit, page_size) + spare_pages
     scheduler, cells, work = Scheduler(queue, slots, pages, page_size, horizon), {}, collections.Counter()
 
@@ -25,7 +30,13 @@ def simulate(groups, slots, spare_pages, page_size, horizon):
         assert 0 < table[position // page_size] < pages
         return table[position // page_size], position % page_size
 
-    while scheduler.running or scheduler.backlog:
+    due = {}
+    while scheduler.running or scheduler.backlog or scheduler.parked:
+        for draft in [draft for draft, time in due.items() if time <= work["dispatches"]]:
+            del due[draft]
+            reply = [("reply", draft.sample, len(draft.tokens) + i) for i in range(calls[1])]
+            draft.tokens += reply[: lengths[draft.sample] - len(draft.tokens)]
+            (scheduler.release if len(draft.tokens) == lengths[draft.sample] else scheduler.resume)(draft)
         plan = scheduler.plan()
         for piece in plan.pieces:
             cells.update({cell(piece.pages, piece.start + i): token for i, token in enumerate(piece.tokens)})
@@ -35,28 +46,35 @@ def simulate(groups, slots, spare_pages, page_size, horizon):
         assert len(scheduler.running) <= slots
         work["dispatches"] += 1
         for draft in list(scheduler.running):
+            before = len(draft.tokens)
             for _ in range(min(scheduler.budget(draft), lengths[draft.sample] - len(draft.tokens))):
                 context = draft.prompt.tokens + draft.tokens
                 cells[cell(draft.pages, draft.position)] = context[-1]
                 assert [cells[cell(draft.pages, i)] for i in range(len(context))] == context
-                draft.tokens.append(("answer", draft.sample, len(draft.tokens)))
+                draft.tokens.append(("answer", draft.sample, len(draft.tokens), work["dispatches"]))
                 work["decoded"] += 1
-            if len(draft.tokens) == lengths[draft.sample]:
+            if calls and (end := (before // calls[0] + 1) * calls[0]) <= len(draft.tokens):
+                del draft.tokens[end:]
+                scheduler.park(draft)
+                due[draft] = work["dispatches"] + draft.sample % (calls[2] + 1)
+            elif len(draft.tokens) == lengths[draft.sample]:
                 scheduler.release(draft)
-    assert work["decoded"] == sum(lengths)
+    assert calls or work["decoded"] == sum(lengths)
+    assert [len(draft.tokens) for draft in drafts] == lengths
     return work + collections.Counter(pauses=scheduler.pauses)
 
 
-@hypothesis.settings(max_examples=300)
+@hypothesis.settings(max_examples=500)
 @hypothesis.given(
     groups=st.lists(st.tuples(st.integers(1, 12), st.lists(st.integers(1, 20), min_size=1, max_size=4)), min_size=1),
     slots=st.integers(1, 8),
     spare_pages=st.integers(0, 12),
     page_size=st.integers(1, 5),
     horizon=st.integers(1, 6),
+    calls=st.none() | st.tuples(st.integers(1, 8), st.integers(0, 9), st.integers(0, 4)),
 )
-def test_every_answer_reads_its_own_context_and_ends(groups, slots, spare_pages, page_size, horizon):
-    simulate(groups, slots, spare_pages, page_size, horizon)
+def test_every_answer_reads_its_own_context_and_ends(groups, slots, spare_pages, page_size, horizon, calls):
+    simulate(groups, slots, spare_pages, page_size, horizon, calls)
 
 
 @pytest.mark.parametrize("slots", [1, 3, 8])
