@@ -54,7 +54,8 @@ def _on_cpu(given: argparse.Namespace, sizes: workloads.Sizes, machine: dict[str
     settings = dict(item.split("=", 1) for item in given.set)
     chosen = parts.Parts(model, gsm8k, sizes, given.repeats, not given.no_peer, settings, machine["flops"], folder)
 
-    record = {"machine": machine, "model": "toy" if given.toy else given.model, "settings": settings, "parts": {}}
+    record: dict[str, Any] = {"machine": machine, "model": "toy" if given.toy else given.model}
+    record |= {"settings": settings, "parts": {}}
     out = given.out or Path("runs", time.strftime("benchmark-%Y%m%d-%H%M%S.json"))
     out.parent.mkdir(parents=True, exist_ok=True)
     print(

@@ -17,7 +17,7 @@ def measure(config: Config, job: dict[str, Any]) -> dict[str, Any]:
     setup = Setup(config, jax.devices()[:1])
     model = weights.load(setup.files, setup.arch, setup.mesh, setup.layout.dtype)
     sampler = setup.layout.sampler(setup.mesh, dataclasses.replace(setup.sampling, stop_ids=()))
-    counts = {}
+    counts: dict[str, int] = {}
 
     def generate(lengths: np.ndarray) -> None:
         answers = sampler.generate(model, job["prompts"][: len(lengths)], 1, lengths[:, None], jax.random.key(0))

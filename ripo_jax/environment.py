@@ -20,7 +20,7 @@ class Environment:
 
     @property
     def tool_fingerprint(self) -> str | None:
-        return self.tool and _digest(self.tool.fingerprint)
+        return _digest(self.tool.fingerprint) if self.tool else None
 
     @property
     def settings(self) -> dict[str, Any]:

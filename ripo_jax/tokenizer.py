@@ -100,8 +100,7 @@ class _SentencePiece:
     def decode(self, ids: list[int]) -> str:
         runs = itertools.groupby(ids, key=self.added.__contains__)
         return "".join(
-            "".join(self.added[i] for i in run) if special else self._model.decode(list(run))
-            for special, run in runs
+            "".join(self.added[i] for i in run) if special else self._model.decode(list(run)) for special, run in runs
         )
 
 

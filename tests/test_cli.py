@@ -102,7 +102,9 @@ def test_a_fault_in_an_own_objective_shows_before_weights_load(source, message, 
         cli.main(["--config=quickstart:own.py:f", f"--config.model.path={model_dir}"])
 
 
-@pytest.mark.parametrize("recipe", ["quickstart", "ripo_qwen", "ripo_llama", "disco_r1", "ppo_gsm8k"])
+@pytest.mark.parametrize(
+    "recipe", ["quickstart", "ripo_qwen", "ripo_llama", "disco_r1", "ppo_gsm8k", "ripo_code", "ripo_search"]
+)
 def test_every_recipe_takes_every_objective(recipe):
     assert [config_files.load(f"{recipe}:{name}", {}).objective["name"] for name in objectives.NAMES] == list(
         objectives.NAMES

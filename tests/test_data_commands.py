@@ -177,3 +177,13 @@ def test_files_in_a_bucket():
     result = isolated(BUCKET)
     assert parsed(result.stdout) == [{"prompt": "p", "answer": "1"}, {"prompt": "c", "answer": "007"}], result.stderr
     assert "There is no file gs://bucket/absent.csv" in result.stderr
+
+
+def test_grade_runs_programs_and_matches_answers(run, tmp_path):
+    needs.bubblewrap()
+    tests = {"inputs": ["1", "2"], "outputs": ["2", "4"]}
+    file = write(tmp_path / "a.jsonl", *({"response": f"print({x})", "answer": tests} for x in ("2*int(input())", 2)))
+    result = run("grade", file, "--config.task.reward=code", "--config.code.partial_credit=true")
+    assert graded(result) == [(1, "graded"), (0.5, "graded")]
+    write(file, *({"response": text, "answer": ["Ann", "Anne"]} for text in ("<answer>anne</answer>", "Anne")))
+    assert graded(run("grade", file, "--config.task.reward=search")) == [(1, "graded"), (0, "no_answer")]

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -211,3 +212,23 @@ def test_a_reward_that_does_not_load_is_explained(name, message, tmp_path, monke
     (tmp_path / "bad.py").write_text("def f(:")
     with pytest.raises(UserError, match=message), Grader(Reward(name), 1) as grader:
         grader.wait_until_ready()
+
+
+@pytest.mark.parametrize("faults", [1, 2])
+def test_a_fault_of_the_sandbox_is_tried_again_and_then_stops_the_run(faults, tmp_path, monkeypatch):
+    needs.bubblewrap()
+    (fake := tmp_path / "bwrap").write_text(
+        f"#!/bin/sh\nfor fault in {tmp_path}/fault*; do rm $fault 2>/dev/null && echo broken >&2 && exit 1; done\n"
+        f'exec {shutil.which("bwrap")} "$@"'
+    )
+    fake.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    with Grader(Reward("code"), 1) as grader:
+        for i in range(faults):
+            (tmp_path / f"fault{i}").touch()
+        grade = grader.submit("print(2)", Problem([], '{"inputs": [""], "outputs": ["2"]}'))
+        if faults == 1:
+            assert grade.result() == Grade(1.0)
+        else:
+            with pytest.raises(UserError, match="in two tries: the sandbox failed: broken"):
+                grade.result()

@@ -78,6 +78,7 @@ def test_sentencepiece_with_added_tokens(tmp_path):
     assert ids == [raw.bos_id(), *raw.encode("the sum of 12"), 30]
     assert tokenizer.decode(ids) == "<s>the sum of 12<turn>"
     assert (tokenizer.size, tokenizer.stop_ids) == (31, (raw.eos_id(),))
+    assert not {30, raw.eos_id()} & set(tokenizer.encode_plain("the<turn></s>"))
 
 
 def test_the_plain_format():

@@ -3,11 +3,13 @@
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import json
 
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import tiny
 import twins
 
@@ -80,10 +82,10 @@ def draw(model, row, position, number):
     return SAMPLING.draw(logits, jax.random.fold_in(jax.random.fold_in(KEY, number), position))[:2]
 
 
-def plain_episode(model, number):
+def plain_episode(model, number):  # noqa: RET503
     """A token at a time, with no cache. Returns (token, log-prob or None) pairs and why it ended."""
     prompt, written, tool = PROMPTS[number // SIZE], [], Echo()
-    for calls in range(LIMITS.max_calls + 1):
+    for calls in itertools.count():
         turn, stopped = "", False
         for _ in range(min(LIMITS.turn_tokens, LIMIT - len(written))):
             context = prompt + [token for token, _ in written]
@@ -158,12 +160,14 @@ def lonely(text):
     return text
 
 class Secret:
-    opening, closing, before, after = "a", "b", "", "="
+    opening, closing, before, after = "a", "b", "", ""
 
     def __call__(self, text, problem):
         return problem.answer
 
 class Broken(Secret):
+    after = "="
+
     def __call__(self, text, problem):
         raise OSError("12")
 
@@ -184,7 +188,9 @@ def test_a_function_is_called_by_its_name_and_its_faults_are_replies(tools):
 
     with OwnTool(f"{tools}:calculator", 1, 1.0, 1.0) as tool:
         assert tool.stops == ("</calculator>",) and not tool.wants_reply("<calculator>1")
-        assert reply("1/0").text == "Error: ZeroDivisionError: division by zero" and "tools.py:5" in reply("1/0").failure
+        assert (
+            reply("1/0").text == "Error: ZeroDivisionError: division by zero" and "tools.py:5" in reply("1/0").failure
+        )
         assert reply("time.sleep(99)").text == "Error: it took more than 1 s"
         assert reply("6*7") == Reply("42", "<result>", "</result>")
 
@@ -201,7 +207,9 @@ def test_a_bad_tool_is_refused_at_the_start(settings, tools, tmp_path, name, mes
 
 @pytest.mark.parametrize("objective", ["ripo", "disco"])
 def test_the_trainer_scores_what_the_sampler_drew_and_the_reward_reads_only_that(settings, tools, tmp_path, objective):
-    run = settings(objective, tool__name=f"{tools}:Broken", task__eval=str(tmp_path / "problems.jsonl"), eval__samples=1)
+    run = settings(
+        objective, tool__name=f"{tools}:Broken", task__eval=str(tmp_path / "problems.jsonl"), eval__samples=1
+    )
     run = dataclasses.replace(run, tool=dataclasses.replace(run.tool, reply_tokens=3))
     for step, row in enumerate(loop.train(run, tmp_path / "run", ONE), 1):
         records = tiny.rollouts(tmp_path / "run", step)
@@ -213,13 +221,20 @@ def test_the_trainer_scores_what_the_sampler_drew_and_the_reward_reads_only_that
     assert tiny.rows(tmp_path / "run/eval.jsonl")[0]["settings"]["tool.reply_tokens"] == 3
 
 
-def test_a_tiny_model_learns_to_call_a_tool_whose_reply_it_needs(model_dir, tools, tmp_path):
-    """The four problems have one prompt, so no policy can score above 1/4 without the tool."""
-    (tmp_path / "secrets.jsonl").write_text("".join(json.dumps({"prompt": "+", "answer": n}) + "\n" for n in "0123"))
-    changes = {"steps": 40, "rollout__group_size": 32, "rollout__max_new_tokens": 4, "rollout__slots": 128}
+def test_a_tiny_model_learns_to_call_a_tool_whose_reply_it_needs(tools, tmp_path):
+    """The ten problems have one prompt, so no policy can score above 1/10 without the tool.
+
+    With small layers a tied model repeats its last token a third of the time, which gives the learning a start.
+    """
+    model = tiny.write_model(tmp_path / "model")
+    scale = {"embed": 0.5, "norm": 1.0, "": 0.1}
+    tensors = {k: w * next(scale[s] for s in scale if s in k) for k, w in tiny.random_tensors(tiny.CONFIG).items()}
+    safetensors.numpy.save_file(tensors, model / "model.safetensors")
+    (tmp_path / "secrets.jsonl").write_text("".join(json.dumps({"prompt": "+", "answer": n}) + "\n" for n in range(10)))
+    changes = {"steps": 30, "rollout__prompts": 10, "rollout__group_size": 24, "rollout__max_new_tokens": 3}
     changes |= {"task__train": str(tmp_path / "secrets.jsonl"), "task__reward": f"{tools}:last_digit"}
-    changes |= {"train__minibatch_prompts": 4, "train__microbatch_tokens": 256, "train__learning_rate": 3e-3}
-    run = tiny.run_config(model_dir, tmp_path, tool__name=f"{tools}:Secret", **changes)
+    changes |= {"train__minibatch_prompts": 10, "train__microbatch_tokens": 256, "train__learning_rate": 5e-3}
+    run = tiny.run_config(model, tmp_path, tool__name=f"{tools}:Secret", rollout__slots=240, **changes)
     rows = loop.train(run, tmp_path / "run", ONE)
-    assert rows[0]["tool_calls"] < 0.3 and rows[-1]["tool_calls"] > 0.8 and rows[-1]["reward"] > 0.7
+    assert rows[0]["tool_calls"] < 0.2 and rows[-1]["tool_calls"] > 0.8 and rows[-1]["reward"] > 0.6
     assert max(row["logp_gap"] for row in rows) < 1e-4

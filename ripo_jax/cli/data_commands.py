@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ripo_jax.config import Config
 
 _log = logging.getLogger(__name__)
-_SECTIONS = ("model", "task", "rollout")  # those that these commands read
+_SECTIONS = ("model", "task", "code", "rollout")  # those that these commands read
 _SHOWN = 500  # characters of an answer, which may be megabytes of tests
 
 
@@ -48,8 +48,7 @@ def grade(given: Namespace) -> None:
     config = _config(given)
     layout, reward, workers, require_finished = _layout(config), Reward(), 2, False
     if config:
-        task = config.task
-        reward = task.grading
+        task, reward = config.task, config.grading
         workers, require_finished = task.workers, task.require_finished
         if (known := catalogue.KNOWN.get(task.train)) and "task.answer_format" not in given.overrides:
             layout = replace(layout, answer_format=known.answer_format)  # for rows that name none

@@ -112,5 +112,8 @@ class Evaluator:
         groups = self._attempt(model, prompts, self._samples, self._key, Stopwatch(), draws=draws, strict=False)
         rows: dict[Prompts, list[dict[str, Any]]] = {}
         for (source, prompt), group in zip(part, groups, strict=True):
-            rows.setdefault(source, []).extend({"problem": prompt.number, "sample": g, **self._attempt.record(prompt, attempt)} for g, attempt in enumerate(group))
+            rows.setdefault(source, []).extend(
+                {"problem": prompt.number, "sample": g, **self._attempt.record(prompt, attempt)}
+                for g, attempt in enumerate(group)
+            )
         return rows

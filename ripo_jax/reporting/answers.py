@@ -94,7 +94,9 @@ def _group(run: Run, step: int, rows: list[Row], preamble: int, characters: int)
     shown_right = right[: max(MOST_ANSWERS // 2, MOST_ANSWERS - len(wrong))]
     chosen = shown_right + wrong[: MOST_ANSWERS - len(shown_right)]
     limit = min(LONGEST_TEXT, characters // (len(chosen) + 2))
-    answers = [Answer(_excerpt(row.get("transcript", row["response"]), limit), good, _remarks(row)) for row, good in chosen]
+    answers = [
+        Answer(_excerpt(row.get("transcript") or row["response"], limit), good, _remarks(row)) for row, good in chosen
+    ]
     prompt, gold = _excerpt(rows[0]["prompt"], limit), _excerpt(shown(rows[0].get("answer")), limit)
     preview = rows[0]["prompt"][preamble : preamble + 200]
     return Group(run, step, preview, prompt, gold, len(right), len(rows), rows[0].get("kept", True), answers)

@@ -28,7 +28,7 @@ from ripo_jax.tasks.grading import Grade
 from ripo_jax.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
-_LONGEST_GOLD = 100_000  # characters of a gold answer that a record keeps; a program's tests can run to millions
+_LONGEST_KEPT = 20_000  # characters of a gold answer or another column; a program's tests can run to millions
 Enough = Callable[[np.ndarray], bool]  # from which groups are complete, whether sampling may stop
 
 
@@ -45,6 +45,7 @@ class Attempter:
     environment: Environment
     stop: Stop
     max_new_tokens: int
+    _warned: set[str] = dataclasses.field(default_factory=set)  # of these kinds of failed call
 
     def __call__(
         self,
@@ -84,8 +85,7 @@ class Attempter:
             with watch("grading"):
                 while any(hosts.gather(lambda: bool(concurrent.futures.wait(grades.values(), timeout=0.2).not_done))):
                     self.stop.poll()
-            if turns.failures:
-                _log.warning("%d calls of the tool failed. The first: %s", len(turns.failures), turns.failures[0][:300])
+            self._warn_of(turns.failures)
             own = {d.number: Attempt(d.answer(), Grade(0.0, "no_answer"), False) for d in itertools.chain(*lists)}
             return own | {n: Attempt(own[n].answer, grade.result()) for n, grade in grades.items()}
 
@@ -106,9 +106,9 @@ class Attempter:
         row = {"prompt": prompt.text, "response": self.response(answer)}
         row |= {"transcript": self.tokenizer.decode(answer.tokens.tolist())} if answer.turns else {}
         return row | {
-            "answer": problem.answer if len(problem.answer) <= _LONGEST_GOLD else None,
+            "answer": _if_short(problem.answer),
             "answer_format": problem.answer_format,
-            "extra": problem.extra,
+            "extra": {key: _if_short(value) for key, value in problem.extra.items()},
             "reward": attempt.grade.reward,
             "status": attempt.grade.status,
             "length": int(answer.sampled.sum()),
@@ -120,6 +120,12 @@ class Attempter:
             return OneTurn(self.tokenizer.stop_ids)
         limits = self.environment.config.tool
         return WithTool(tool, limits, self.tokenizer, lambda draft: prompts[draft.number // size].problem)
+
+    def _warn_of(self, failures: list[str]) -> None:
+        for failure in failures:
+            if (kind := failure.partition(":")[0]) not in self._warned:
+                self._warned.add(kind)
+                _log.warning("A call of the tool failed: %s. tool_errors counts such calls.", failure[:300])
 
     def _is_graded(self, answer: Answer) -> bool:
         return answer.finished or not self.environment.config.task.require_finished
@@ -140,9 +146,13 @@ class Attempter:
         return grades
 
 
+def _if_short(value: Any) -> Any:
+    return value if len(str(value)) <= _LONGEST_KEPT else None
+
+
 def _until(enough: Enough, stream: Iterator[list[Draft]], tally: np.ndarray, turns: OneTurn) -> Iterator[list[Draft]]:
     """Cuts all hosts' streams at the same dispatch. Calls under way get their replies, so no answer is left parked."""
-    while not enough(tally.all(axis=1)):
+    while not enough(np.all(tally, axis=1)):
         yield (ended := next(stream))
         for numbers in hosts.gather(lambda: [draft.number for draft in ended]):
             tally.flat[numbers] = True

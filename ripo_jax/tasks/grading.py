@@ -7,8 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from ripo_jax.errors import UserError
 from ripo_jax.tasks import pool
 from ripo_jax.tasks.code import judge
+from ripo_jax.tasks.code.sandbox import SandboxError
 from ripo_jax.tasks.code.settings import Code
 from ripo_jax.tasks.problem import MAX_RESPONSE, Problem
 from ripo_jax.tasks.search import reward as exact_match
@@ -70,7 +72,12 @@ class Grader(pool.Pool):
         if len(response) > MAX_RESPONSE:
             return Grade(0.0, "error", f"the response has {len(response):,} characters; the limit is {MAX_RESPONSE:,}")
         programs = judge.time_limit(problem, self._reward.code) if self._reward.name == "code" else 0
-        value, status, cause, place = self._call(response, problem, self._reward.timeout_s + programs)
+        for _ in range(2):
+            value, status, cause, place = self._call(response, problem, self._reward.timeout_s + programs)
+            if not (programs and cause.startswith(SandboxError.__name__)):
+                break
+        else:  # any reward would be a verdict on the program
+            raise UserError(f"A program could not be graded, in two tries: {cause.partition(': ')[2]}")
         if status != "done":
             return Grade(0.0, status, cause + (place if status == "error" else "; see task.timeout_s"))
         if value is None:

@@ -4,7 +4,7 @@ import concurrent.futures
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ripo_jax.tasks import pool
 from ripo_jax.tasks.problem import Problem
@@ -31,10 +31,10 @@ class _Job:
 
     def load(self) -> tuple[Callable[[str, Problem], str], Markup]:
         found, tag = pool.own_function(self.name), self.name.rpartition(":")[2].lower()
-        tool = found() if inspect.isclass(found) else found
+        tool: Any = found() if inspect.isclass(found) else found
         inspect.signature(tool).bind("text", "problem")
         usual = Markup(f"<{tag}>", f"</{tag}>")
-        markup = Markup(*(getattr(tool, key, value) for key, value in usual._asdict().items()))
+        markup = usual._replace(**{key: getattr(tool, key) for key in Markup._fields if hasattr(tool, key)})
         if not all(isinstance(part, str) for part in markup) or not (markup.opening and markup.closing):
             raise TypeError(f"{', '.join(Markup._fields)} must be text, and the first two not empty")
         return lambda text, problem: str(tool(text, problem)), markup
