@@ -30,6 +30,8 @@ _MARKER = "commit_success.txt"
 _NOTE = ".unfinished"
 _IN_MEMORY_GB = 2  # of each item while it is saved, or one array if that is larger
 _READING_GB = 32  # orbax refuses an array whose part on one host is larger than this
+# orbax warns at every save of what `_InBackground` asks for.
+logging.getLogger("absl").addFilter(lambda record: not str(record.msg).startswith("No prioritized params"))
 
 
 class Checkpoint:
