@@ -1,5 +1,7 @@
+import ast
 import json
 import time
+import tracemalloc
 
 import needs
 import pytest
@@ -36,6 +38,10 @@ def reward(response, tests, **settings):
         ("Use ```x```\n````python\na````", "a"),
         ("```python\na\n```\n```python\nb", "a"),
         ("```python\nb", "b"),
+        ("<answer>```python\na\n```</answer>", "a"),
+        ("```python\na\n``` That is all.", "a"),
+        ("It goes in ```python\nas asked:\n```python\na\n```", "a"),
+        ("```python\nprint('```')\n```", "print('```')"),
         ("```python\na\n```</think>b", "b"),
         ("```cpp\na\n```", None),
         ("```python\n```", None),
@@ -53,6 +59,8 @@ def test_the_program_is_found(response, program):
         ("1  2 \r\n\n3", "1 2\n3\n", True),
         ("1\n2", "1 2", False),
         ("1\n2", "1", False),
+        ("1\n2 3", "1 2\n3", False),
+        (" \n", "", True),
         ("", "1", False),
         ("yes", "YES", False),
         ("1000000001", "1000000000", False),
@@ -78,6 +86,7 @@ def test_printed_text_is_compared(printed, expected, same):
         ("[1]", 1, False),
         ('"1"', 1, False),
         ('{"1": [2]}', {"1": [2]}, True),
+        ('{"a,": ["b,,", 1], "c": 2}', {"a,": ["b,,", 1], "c": 2}, True),
         ("", None, False),
         pytest.param("[" * 10**5, [], False, id="deep"),
         pytest.param("1" + "0" * 5000, 10**5000, True, id="long"),
@@ -85,6 +94,17 @@ def test_printed_text_is_compared(printed, expected, same):
 )
 def test_results_are_compared(printed, expected, same):
     assert comparison.same_result(printed.encode(), expected) is same
+
+
+@pytest.mark.parametrize("same", [comparison.same_text, comparison.same_result])
+def test_a_flood_of_output_takes_the_judge_little_memory(same):
+    printed = b"[" + b"11,\n" * 10**6 + b"1]"
+    tracemalloc.start()
+    try:
+        assert not same(printed, "1")
+        assert tracemalloc.get_traced_memory()[1] < 4 * len(printed)
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
@@ -113,6 +133,8 @@ def test_malformed_tests_name_their_cause(answer, cause):
         "print(sum(map(int, open(0).read().split())), file=open('/dev/stdout', 'w'))",
         "import os; out = open(1, 'w'); out.write(str(sum(map(int, os.read(0, os.fstat(0).st_size).split()))))",
         "import atexit; atexit.register(print, sum(map(int, stdin.buffer.read().split())))",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.detach()); print(sum(map(int, input().split())))",
+        "import os; print(0 if os.path.exists(__file__ + '.in') else sum(map(int, input().split())))",
         "import numpy as np; print(np.loadtxt('/dev/stdin', int).sum())",
         "import threading\nf = lru_cache(None)(lambda n: f(n - 1) if n else sum(map(int, input().split())))\n"
         "threading.stack_size(2**28); threading.Thread(target=lambda: print(f(50_000))).start()",
@@ -126,6 +148,7 @@ def test_the_habits_of_contest_programs_work(program):
     ("program", "tests"),
     [
         ("class Solution:\n    def add(self, a: List, b):\n        print(0)\n        return a + b", CALLS),
+        ("print(len(input()))", {"inputs": ["abc\r\n"], "outputs": ["3\r\n"]}),
         ("def f(a, b): return a, b", {"fn_name": "f", "inputs": ['"x"\n[1]'], "outputs": ['["x", [1]]']}),
         ("def f(d): return {d[1]: '1'}", {"fn_name": "f", "inputs": [[{"1": 5}]], "outputs": [[{"5": "1"}]]}),
         ("def add(a, b): return a + b\nif __name__ == '__main__': input()", ASSERTS),
@@ -134,6 +157,7 @@ def test_the_habits_of_contest_programs_work(program):
         ("from __future__ import annotations\ndef half(x): return Fraction(x, twice(1))", PROMPTED),
         ("def sum(a, b): return a + b", {"asserts": ["assert sum(1, 2) == 3"]}),
         ("def f(x): return x", {"asserts": ["x = {(1, b'a'): [{2}, 1j, None, 10**5000]}; assert f(x) == x != f(())"]}),
+        ("def f(x, kind): return type(kind(x))", {"asserts": ["assert f(1, str) is str"]}),
         ("def f(): yield 1 / 0", {"asserts": ["try: list(f())\nexcept ZeroDivisionError: pass\nelse: assert 0"]}),
         (
             "class Node: pass\ndef value(node): return node.child.value",
@@ -145,7 +169,7 @@ def test_the_habits_of_contest_programs_work(program):
         ),
     ],
 )
-def test_right_functions_score_1(program, tests):
+def test_right_programs_score_1(program, tests):
     assert reward(program, tests) == 1
 
 
@@ -219,6 +243,29 @@ def solved(name, column):
         yield from ((one, problem) for one in ([solutions] if isinstance(solutions, str) else solutions))
 
 
+OPPOSITES = {ast.Add: ast.Sub, ast.Mult: ast.FloorDiv, ast.And: ast.Or, ast.Lt: ast.GtE, ast.Gt: ast.LtE}
+OPPOSITES |= {ast.Eq: ast.NotEq, ast.In: ast.NotIn, ast.Is: ast.IsNot}
+OPPOSITES |= {b: a for a, b in OPPOSITES.items()}
+
+
+def broken(solution, problem):
+    """Its last comparison or operator becomes the opposite. If it has none, its last result is negated."""
+    tree = ast.parse(f"{cases.parse(problem.answer).prelude}\n{solution}")
+    guards = [node for node in tree.body if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)]
+    nodes = [node for node in ast.walk(tree) if hasattr(node, "lineno") and node not in [g.test for g in guards]]
+    nodes.sort(key=lambda node: (node.lineno, node.col_offset), reverse=True)
+    for node in nodes:
+        if isinstance(node, ast.Compare) and type(node.ops[0]) in OPPOSITES:
+            node.ops[0] = OPPOSITES[type(node.ops[0])]()
+            return ast.unparse(tree)
+        if type(getattr(node, "op", None)) in OPPOSITES:
+            node.op = OPPOSITES[type(node.op)]()
+            return ast.unparse(tree)
+    node = next(node for node in nodes if isinstance(node, ast.Return) and node.value)
+    node.value = ast.UnaryOp(ast.Not(), node.value)
+    return ast.unparse(tree)
+
+
 @pytest.mark.slow
 def test_every_humaneval_solution_scores_1():
     rewards = [judge.grade(*pair, Code()) for pair in solved("HumanEval.jsonl.gz", "canonical_solution")]
@@ -227,16 +274,17 @@ def test_every_humaneval_solution_scores_1():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "column", "every"),
+    ("name", "column", "every", "harmless"),
     [
-        ("mbpp.jsonl", "code", 25),
-        ("leetcode_train.json", "solutions", 5),
-        ("apps_raw/train", "solutions", 5),
-        ("taco_5.jsonl", "solutions", 14),
+        ("HumanEval.jsonl.gz", "canonical_solution", 8, 0),
+        ("mbpp.jsonl", "code", 25, 2),
+        ("leetcode_train.json", "solutions", 5, 1),
+        ("apps_raw/train", "solutions", 5, 3),
+        ("taco_5.jsonl", "solutions", 14, 1),
     ],
 )
-def test_supplied_solutions_score_1_and_broken_ones_0(name, column, every):
+def test_supplied_solutions_score_1_and_broken_ones_0(name, column, every, harmless):
     sample = list(solved(name, column))[::every]
     assert sum(judge.grade(*pair, Code()) for pair in sample) >= 0.95 * len(sample)
-    for solution, problem in sample[::2]:
-        assert judge.grade(f"exit(0)\n{solution}", problem, Code()) == 0
+    rewards = [judge.grade(broken(*pair), pair[1], Code(timeout_s=0.5)) for pair in sample[::2]]
+    assert sum(rewards) == harmless  # changes that break nothing the tests check, even in plain Python

@@ -167,6 +167,29 @@ def test_a_crash_is_a_wrong_answer_and_later_tests_run():
     assert succeeds(program, tests=2, partial_credit=True) == 0.5
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        "# \ud800 \0",
+        "import numpy; bytearray(2**28)",
+        "os.close(0); os.close(1); os.unlink('.stdin'); os.unlink('.stdout'); os.open('.stdout', os.O_CREAT, 0)",
+        "os.open(b'\\xff' * 255, os.O_CREAT, 0); exit(1)",
+        "for i in range(15): os.write(os.open(str(i), os.O_CREAT | os.O_WRONLY), bytes(10 * 2**20))",
+        "for i in range(5000): open(str(i), 'w').close()\nexit(1)",
+        "import threading\nfor _ in range(40): threading.Thread(target=os._exit, args=[1]).start()\nexit(1)",
+    ],
+)
+def test_a_program_cannot_break_the_sandbox(program):
+    assert succeeds(program, tests=3, partial_credit=True, memory_gb=0.1) == 0
+
+
+def test_no_file_descriptor_is_left_open():
+    before = psutil.Process().num_fds()
+    asserts = Problem([], json.dumps({"asserts": ["assert f()"] * 2}))
+    assert [judge.grade(f"f = lambda: {result}", asserts, Code()) for result in ("1", "exit()")] == [1, 0]
+    assert psutil.Process().num_fds() == before
+
+
 @pytest.mark.parametrize("stop", [os.killpg, os.kill])
 def test_killing_the_grading_process_leaves_nothing(stop):
     script = (
@@ -200,6 +223,15 @@ def test_check_says_how_to_install_bubblewrap(monkeypatch, tmp_path):
     judge.check(Code(unsafe_no_sandbox=True))
 
 
+def test_check_finds_a_numpy_that_cannot_load(monkeypatch, tmp_path):
+    (fake := tmp_path / "numpy").mkdir()
+    (fake / "__init__.py").write_text("raise ImportError('no libblas')")
+    monkeypatch.setattr(sandbox, "_packages", lambda: [fake])
+    monkeypatch.setattr(sandbox, "_bubblewrap", sandbox._bubblewrap.__wrapped__)
+    with pytest.raises(UserError, match="no libblas"):
+        judge.check(Code())
+
+
 def test_check_says_why_bubblewrap_cannot_start(monkeypatch, tmp_path):
     (fake := tmp_path / "bwrap").write_text(f"#!{shutil.which('sh')}\necho 'bwrap: no uid map' >&2; exit 1")
     fake.chmod(0o755)
@@ -207,4 +239,7 @@ def test_check_says_why_bubblewrap_cannot_start(monkeypatch, tmp_path):
     with pytest.raises(UserError, match=r"(?s)bwrap: no uid map.*AppArmor"):
         judge.check(Code())
     with pytest.raises(SandboxError, match="no uid map"):
+        succeeds("")
+    fake.write_text("not a program")
+    with pytest.raises(SandboxError, match="could not be started"):
         succeeds("")

@@ -78,7 +78,7 @@ def _lines(value: Any) -> str:
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str | int | float) for line in lines):
         raise UserError(f'without "fn_name", an input or output must be text or a list of lines, not {value!r:.60}')
-    return "\n".join(map(str, lines))
+    return "\n".join(map(str, lines)).replace("\r\n", "\n")  # on Linux, `input()` would keep the \r
 
 
 def _call(arguments: Any, expected: Any) -> Call:

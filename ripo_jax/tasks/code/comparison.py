@@ -6,25 +6,37 @@ import math
 import re
 from typing import Any
 
+_LINE = re.compile(r"\S.*")
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
 
 
 def same_text(printed: bytes, expected: str) -> bool:
     """Line by line and word by word. Blank lines and the amount of space do not count."""
-    got, wanted = (
-        [*filter(None, map(str.strip, text.split("\n")))] for text in (printed.decode(errors="replace"), expected)
-    )
+    text, words = printed.decode(errors="replace"), len(expected.split())
+    if len(text.split(maxsplit=words)) != words:  # first, since a flood of words takes 30 times its size in memory
+        return False
+    got, wanted = _LINE.findall(text), _LINE.findall(expected)
     return len(got) == len(wanted) and all(a == b or _same_line(a, b) for a, b in zip(got, wanted, strict=True))
 
 
 def same_result(printed: bytes, expected: Any) -> bool:
     """`printed` is the result as JSON. APPS wraps some expected results in a list of one."""
+    if printed.count(b",") > _most_commas(expected):  # first, since a flood of items takes 50 times its size in memory
+        return False
     try:
         result = json.loads(printed, parse_int=decimal.Decimal)  # exact, and quick at any length
     except (ValueError, RecursionError):
         return False
     return _same(result, expected) or (isinstance(expected, list) and len(expected) == 1 and _same(result, expected[0]))
+
+
+def _most_commas(value: Any) -> int:
+    if isinstance(value, dict):
+        return _most_commas([*value, *value.values()])
+    if isinstance(value, list):
+        return len(value) + sum(map(_most_commas, value))
+    return value.count(",") if isinstance(value, str) else 0
 
 
 def _same_line(line: str, expected: str) -> bool:

@@ -14,11 +14,13 @@ def extract(response: str) -> str | None:
     margin = ""
     for line in text.split("\n"):
         before, fence, after = line.rstrip().rpartition("```")
-        if label is None:
+        starts = fence and not before.rstrip("`").strip()
+        is_python = after.strip().lower() in _PYTHON
+        if label is None or (starts and is_python):  # what seemed to open a block was prose, or was abandoned
             if fence and "```" not in before.rstrip("`") and re.fullmatch(r"[\w+#-]*", after.strip()):
-                label = "python" if after.strip().lower() in _PYTHON else after.strip()
+                label = "python" if is_python else after.strip()
                 lines, margin = [], before if before.isspace() else ""
-        elif fence and not after:
+        elif starts or (fence and not after):
             closed[label], label = "\n".join([*lines, before.rstrip("`").removeprefix(margin)]), None
         else:
             lines.append(line.removeprefix(margin))

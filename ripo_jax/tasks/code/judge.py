@@ -27,7 +27,9 @@ def check(settings: Code) -> None:
                 f"`sudo apt-get install bubblewrap` (the name is the same in dnf and conda-forge). {_UNSAFE}"
             )
     try:
-        reward = grade("print(int(input()) + 1)", Problem([], '{"inputs": ["1"], "outputs": ["2"]}'), settings)
+        problem = Problem([], '{"inputs": ["1"], "outputs": ["2"]}')
+        reward = grade("print(int(input()) + 1)", problem, settings)
+        grade("import numpy", problem, settings)  # if it cannot load there, that shows now and not at some answer
     except sandbox.SandboxError as error:
         if settings.unsafe_no_sandbox:
             raise UserError(f"Programs cannot be run here, since {error}") from error

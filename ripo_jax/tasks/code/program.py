@@ -33,8 +33,8 @@ def run_script(source: str) -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.__stdout__):
-        if stream and not getattr(stream, "closed", False):
-            stream.flush()
+        with contextlib.suppress(AttributeError, ValueError):  # it is None, closed or detached
+            stream.flush()  # type: ignore[union-attr]
     vars(sys.modules["__main__"]).clear()
 
 
@@ -84,6 +84,7 @@ def _silence() -> None:
 
 def _load(source: str, name: str, prelude: str = "") -> dict[str, Any]:
     sys.modules[name] = module = types.ModuleType(name)
+    module.__file__ = "solution.py"
     names = vars(module)
     site.setquit()
     names["__builtins__"] = vars(builtins) | _GIVEN  # not globals, where `math.gcd` would pass for the program's `gcd`

@@ -85,7 +85,8 @@ def opened(unsafe: bool = False) -> Iterator[Sandbox]:
             folder, environment = "/", {}
             python = [shutil.which("bwrap") or "bwrap", *_bubblewrap(), "/python/bin/python"]
         ours, theirs = socket.socketpair()
-        with theirs:
+        stack.enter_context(ours)
+        with theirs, _starting():
             process = subprocess.Popen(
                 [*python, *_FLAGS, "-c", _MAIN, "unsafe" if unsafe else "sandboxed", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
@@ -97,6 +98,14 @@ def opened(unsafe: bool = False) -> Iterator[Sandbox]:
             )
         with process, ours:  # hangs up, then waits
             yield Sandbox(process, ours)
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SandboxError(f"the sandbox could not be started: {error}") from error
 
 
 def _packages() -> list[Path]:

@@ -29,7 +29,7 @@ MAX_THREADS = 64  # started by one job
 MAX_FILES = 1000  # in the scratch folder
 STDIN, STDOUT = ".stdin", ".stdout"  # in the scratch folder
 
-STARTED = b"S"  # sent when the limits are in force, and before any of the job's code runs
+STARTED = b"S"  # sent once the job is confined, and before any of the job's code runs
 REPORT = struct.Struct("?Q")  # whether the job succeeded, and the length of the output that follows
 
 
@@ -95,13 +95,14 @@ def _confine(job: Job, host: socket.socket, own: list[int], sandboxed: bool) -> 
     _limit(resource.RLIMIT_NOFILE, 64)
     _limit(resource.RLIMIT_CORE, 0)
     if sys.platform == "linux":
-        _limit(resource.RLIMIT_AS, job.memory)
         _limit(resource.RLIMIT_STACK, 128 * 2**20, raisable=True)  # for deep recursion through lru_cache
     if sandboxed:
         seccomp.restrict()
     _redirect(2, os.devnull, os.O_WRONLY)
     os.write(host.fileno(), STARTED)
     host.close()
+    if sys.platform == "linux":  # last, since running out of memory any sooner would pass for a fault of the sandbox
+        _limit(resource.RLIMIT_AS, job.memory)
     signal.setitimer(signal.ITIMER_PROF, job.cpu_s)
 
 

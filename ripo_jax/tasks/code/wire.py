@@ -15,6 +15,8 @@ _NUMBERS = (complex, fractions.Fraction, decimal.Decimal)
 _BUILDERS: dict[str, Callable[[Any], Any]] = {kind.__name__: kind for kind in (dict, *_COLLECTIONS)}
 _BUILDERS |= {"ListNode": nodes.list_node, "TreeNode": nodes.tree_node}
 _PARSERS: dict[str, Callable[[str], Any]] = {kind.__name__: kind for kind in _NUMBERS}
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, str, dict, *_COLLECTIONS, *_NUMBERS)}
+_PARSERS["type"] = _TYPES.__getitem__
 
 
 class Wire:
@@ -41,6 +43,8 @@ class Wire:
             value = value.tolist()
         if value is None or issubclass(type(value), int | float | str):
             return value
+        if kind is type and value in _TYPES.values():
+            return ["type", value.__name__]
         if issubclass(kind, dict):
             return ["dict", [*map(self._encode, value.items())]]
         if kind.__name__ in ("ListNode", "TreeNode"):  # by name, since programs often define their own
