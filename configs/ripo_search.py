@@ -21,6 +21,8 @@ def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
     config.tool.reply_tokens = 500
     config.rollout.max_prompt_tokens = 512  # the instruction and a question take about 200
     config.rollout.max_new_tokens = 3584  # so that the context stays at 4,096
+    if config.objective.get("overlong_factor"):
+        config.objective.max_len = 2500  # the penalty counts only the model's own tokens, in five turns at most
     config.eval.every = 100  # the four sets hold 45,561 questions
     config.eval.samples = 1
     config.eval.temperature = 0.0

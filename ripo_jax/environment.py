@@ -33,7 +33,7 @@ class Environment:
             found |= {f"tool.{key}": value for key, value in vars(config.tool).items()}
             found["tool.name"] = f"{_short(config.tool.name)}-{self.tool_fingerprint}"
         if config.tool.name == "search":
-            found["search.top_k"] = config.search.top_k
+            found |= {"search.top_k": config.search.top_k, "search.url": config.search.url}
         return found
 
 

@@ -65,7 +65,9 @@ class Process(subprocess.Popen):
         return self._log.read_text()
 
     def ends_with(self, status):
-        assert self.wait(300) == status, self.output
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.wait(300)
+        assert self.returncode == status, self.output
         return self.output
 
     def __exit__(self, *error):

@@ -50,7 +50,8 @@ def test_a_step_waits_for_enough_groups_and_for_the_overdue():
 def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, trained, tmp_path, staleness):
     config = settings(steps=8, rollout__max_staleness=staleness, rollout__slots=28, **CARRY | LONG)
     rows = loop.train(config, tmp_path / "run", ONE)
-    assert max(row["logp_gap"] for row in rows) < 1e-4
+    gaps = [row["logp_gap"] for row in rows if row["logp_gap"] is not None]
+    assert len(gaps) > 4 and 0 < min(gaps) <= max(gaps) < 1e-4
     assert min(staleness, 2) <= max(row["staleness_max"] for row in rows) <= staleness
     kinds = collections.Counter()
     for step, ((_, groups), row) in enumerate(zip(trained, rows, strict=True)):
@@ -126,4 +127,4 @@ def test_two_hosts_carry_answers_that_call_a_tool(settings, tmp_path):
                 process.ends_with(0)
     rows = tiny.rows(run / "metrics.jsonl")
     assert len(rows) == 4 and rows[2]["carried_share"] > 0
-    assert max(row["logp_gap"] for row in rows) < 1e-4 and rows[0]["tool_calls"] > 0
+    assert max(row["logp_gap"] or 0 for row in rows) < 1e-4 and rows[0]["tool_calls"] > 0

@@ -185,5 +185,7 @@ def test_grade_runs_programs_and_matches_answers(run, tmp_path):
     file = write(tmp_path / "a.jsonl", *({"response": f"print({x})", "answer": tests} for x in ("2*int(input())", 2)))
     result = run("grade", file, "--config.task.reward=code", "--config.code.partial_credit=true")
     assert graded(result) == [(1, "graded"), (0.5, "graded")]
+    write(file, *({"response": "print(2)", "answer": x, "status": "graded"} for x in (None, tests)))
+    assert graded(run("grade", file, "--config.task.reward=code")) == [(0, "error"), (0, "graded")]
     write(file, *({"response": text, "answer": ["Ann", "Anne"]} for text in ("<answer>anne</answer>", "Anne")))
     assert graded(run("grade", file, "--config.task.reward=search")) == [(1, "graded"), (0, "no_answer")]

@@ -59,12 +59,14 @@ def grade(given: Namespace) -> None:
     grades: list[Grade] = []
     with Grader(reward, min(workers, len(rows))) as grader:
         grader.wait_until_ready()
-        pending: list[tuple[str, Future[Grade] | None]] = [
-            (where, grader.submit(response, problem) if finished or not require_finished else None)
-            for where, response, problem, finished in rows
-        ]
-        for where, future in pending:
-            grades.append(result := future.result() if future else Grade(0.0, "no_answer"))
+
+        def start(response: str, problem: Problem | None, finished: bool) -> Future[Grade] | Grade:
+            if problem is None:
+                return Grade(0.0, "error", "its answer was too long for the run to store")
+            return grader.submit(response, problem) if finished or not require_finished else Grade(0.0, "no_answer")
+
+        for where, started in [(row[0], start(*row[1:])) for row in rows]:
+            grades.append(result := started if isinstance(started, Grade) else started.result())
             if result.detail:
                 _log.warning("%s: not graded: %s", where, result.detail)
             _print([json.dumps({"reward": result.reward, "status": result.status})])

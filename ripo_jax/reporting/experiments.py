@@ -8,7 +8,8 @@ from typing import Any
 
 from ripo_jax.reporting.runs import Row, Run
 
-_FACTS = ("model_revision", "data_fingerprint", "reward_source", "objective_source", "branched_from")
+_FACTS = ("model_revision", "data_fingerprint", "tool_fingerprint", "branched_from")
+_FACTS += ("reward_source", "objective_source")
 _MOST_LABEL_KEYS, _LONGEST_LABEL = 3, 60
 
 

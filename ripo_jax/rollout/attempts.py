@@ -106,9 +106,9 @@ class Attempter:
         row = {"prompt": prompt.text, "response": self.response(answer)}
         row |= {"transcript": self.tokenizer.decode(answer.tokens.tolist())} if answer.turns else {}
         return row | {
-            "answer": _if_short(problem.answer),
+            "answer": problem.answer if _is_short(problem.answer) else None,
             "answer_format": problem.answer_format,
-            "extra": {key: _if_short(value) for key, value in problem.extra.items()},
+            "extra": {key: value for key, value in problem.extra.items() if _is_short(value)},
             "reward": attempt.grade.reward,
             "status": attempt.grade.status,
             "length": int(answer.sampled.sum()),
@@ -146,8 +146,8 @@ class Attempter:
         return grades
 
 
-def _if_short(value: Any) -> Any:
-    return value if len(str(value)) <= _LONGEST_KEPT else None
+def _is_short(value: Any) -> bool:
+    return len(str(value)) <= _LONGEST_KEPT
 
 
 def _until(enough: Enough, stream: Iterator[list[Draft]], tally: np.ndarray, turns: OneTurn) -> Iterator[list[Draft]]:

@@ -63,13 +63,18 @@ class Layout:
                 turn["content"] += ("\n\n" if self.task == "code" else " ") + self.instruction
             return problem
 
-    def response(self, row: Row) -> tuple[str, Problem, bool]:
-        """A stored response, its problem, and whether it was finished. The prompt may be missing."""
+    def response(self, row: Row) -> tuple[str, Problem | None, bool]:
+        """A stored response, its problem, and whether it was finished. The prompt may be missing.
+
+        There is no problem if a run found its answer too long to store.
+        """
         with self._named(row) as columns:
             response_key, response = require(columns, _RESPONSE_NAMES)
             if not isinstance(response, str):
                 raise UserError("the response must be text.")
             rest = {key: value for key, value in columns.items() if key != response_key}
+            if "status" in rest and rest.get("answer", "") is None:
+                return response, None, True
             # A run stores `prompt` and `answer`, whatever its source called them.
             key, prompt = find(rest, [*self._prompt_names(rest), "prompt"])
             layout = dataclasses.replace(self, answer_column="") if {"answer", "status"} <= set(rest) else self

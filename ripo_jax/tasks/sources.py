@@ -75,7 +75,7 @@ def load(name: str, layout: Layout = _USUAL) -> Source:
     return Source(list(problems.values()), total - unanswered - len(problems), unanswered, skipped)
 
 
-def responses(file: str, layout: Layout) -> list[tuple[str, str, Problem, bool]]:
+def responses(file: str, layout: Layout) -> list[tuple[str, str, Problem | None, bool]]:
     """For each row: its place, its response, its problem, and whether the response was finished."""
     with _numbers(layout):
         return [(row.where, *layout.response(row)) for row in files.read(file, limit=_limit(layout))]

@@ -107,10 +107,11 @@ class Gradient:
         batch = batch.replace(entropy=used.entropy)
         (loss, metrics), weights = jax.value_and_grad(self._objective, has_aux=True)(used.logp, batch)
         mask = batch.mask & scored[..., None]
+        gap = jnp.where(mask & fresh, jnp.abs(seen.logp - batch.required("sampler_logp")), 0).max()
         ours = {
             "loss": loss,
             "kl": mean(divergences.k3(seen.logp - batch.old_logp), mask),
-            "logp_gap": jnp.where(mask & fresh, jnp.abs(seen.logp - batch.required("sampler_logp")), 0).max(),
+            "logp_gap": jnp.where(mask.any() & ~(mask & fresh).any(), jnp.nan, gap),  # only carried tokens: not measured
         }
         fractions = diagnostics.by_probability(self._objective, seen.logp, batch, scored)
         fractions |= diagnostics.by_success(self._objective, weights, batch)

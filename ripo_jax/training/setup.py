@@ -20,6 +20,7 @@ from ripo_jax.evaluation.evaluator import Evaluator
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import weights
 from ripo_jax.models.transformer import Transformer
+from ripo_jax.objectives.disco import Disco
 from ripo_jax.prompts import Prompts
 from ripo_jax.reporting import trackers
 from ripo_jax.rollout.attempts import Attempter
@@ -61,6 +62,12 @@ class Setup:
         self.mesh = layout.mesh(devices)
         if rollout.group_size == 1 and not layout.has_critic:
             _log.warning("rollout.group_size is 1: an objective that compares a prompt's answers will learn nothing.")
+        if rollout.spare_prompts and isinstance(layout.objective, Disco) and layout.objective.kl_reg is None:
+            _log.warning(
+                "With rollout.spare_prompts, DisCO's constraint holds the policy to the older ones that drew the "
+                "carried tokens, which can slow learning a lot. Watch hinge_active, and consider a higher "
+                "objective.delta."
+            )
 
         self.prompts = Prompts(task.train, tokenizer, config, rollout.max_prompt_tokens)
         evaluated = (
