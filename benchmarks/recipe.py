@@ -1,4 +1,4 @@
-"""The config of every measurement but `launch`: float32, no recomputation, and nothing besides training steps."""
+"""The config of every measurement but `launch`: the defaults in float32, and nothing besides training steps."""
 
 from pathlib import Path
 
@@ -12,7 +12,6 @@ def get_config(objective: str = "grpo") -> ml_collections.ConfigDict:
     config.steps = 1_000_000  # the benchmark ends the process when it has its timings
     config.model.dtype = "float32"
     config.task.reward = f"{Path(__file__).with_name('reward.py')}:parity"
-    config.train.remat = "off"
     config.eval.every = 0
     config.checkpoint.every = 0
     config.checkpoint.minutes = 0

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import uuid
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from etils import epath
@@ -54,13 +55,14 @@ def _one_step(layout: Layout, folder: epath.Path) -> Iterator[Finding]:
     """One mini-batch of short answers. An entropy bonus has them all scored, though none may be right."""
     config, tokens = layout.config, min(layout.config.rollout.max_new_tokens, _NEW_TOKENS)
     changes = {"dynamic_sampling": False, "entropy_coef": 1e-3, "overlong_buffer": None}
+    sizes: dict[str, Any] = {"prompts": config.train.minibatch_prompts, "spare_prompts": 0, "max_new_tokens": tokens}
     short = dataclasses.replace(
         config,
         steps=1,
         eval=dataclasses.replace(config.eval, every=0),
         log=Log(report=False),
         objective=config.objective | {key: value for key, value in changes.items() if key in config.objective},
-        rollout=dataclasses.replace(config.rollout, prompts=config.train.minibatch_prompts, max_new_tokens=tokens),
+        rollout=dataclasses.replace(config.rollout, **sizes),
         train=dataclasses.replace(config.train, mask_truncated=False),
     )
     (row,) = loop.train(short, folder)

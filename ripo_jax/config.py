@@ -75,7 +75,7 @@ class Rollout:
 @dataclasses.dataclass(frozen=True)
 class Train:
     minibatch_prompts: Count = 16  # groups per update; it must divide rollout.prompts
-    microbatch_tokens: Count | None = None  # per device, for memory only; none: 512 on a CPU, else from memory
+    microbatch_tokens: Count | None = None  # per device, for memory only; none: chosen for the device
     remat: Literal["auto", "off", "light", "full"] = "auto"  # what the backward pass recomputes; auto: from memory
     attention: Literal["auto", "xla", "mosaic", "cudnn", "splash"] = "auto"  # auto: the best for the device
     learning_rate: NonNegative = 1e-6

@@ -1,5 +1,6 @@
 """The CPU benchmark at toy size and without its peers. Nothing here depends on how long anything takes."""
 
+import itertools
 import json
 
 import jax
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import parts, random_model, timing, workloads
+from benchmarks import parts, random_model, tail, timing, workloads
 from benchmarks.results import Result, Target
 from benchmarks.workloads import TOY
+from ripo_jax import config
 from ripo_jax.models import costs
+from ripo_jax.rollout.sizes import Sizes
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +55,15 @@ def test_skipped_groups_earn_no_arithmetic(toy):
     lengths = [[3, 4], [1, 2]]
     assert work.forward_flops([0, 1], lengths, [True, False]) == work.forward_flops([0], lengths[:1])
     assert work.forward_flops([0, 1], lengths, [False, False]) == 0
+
+
+def test_the_long_tail_is_simulated_as_worked_out_by_hand():
+    """One of two groups is trained on. The one of 40 tokens is carried once, with 8 drawn, and is then waited for."""
+    rollout = config.Rollout(prompts=1, spare_prompts=1, max_staleness=1, group_size=2)
+    coming = iter(np.array([[40, 4], [8, 8], [12, 4], [4, 4]]))
+    steps = tail.simulate(rollout, Sizes(1, 8, 100, 16, 200, 1, horizon=4), 1, coming)
+    found = [(step.decode_steps, step.trained, step.stale) for step in itertools.islice(steps, 3)]
+    assert found == [(8, 16, 0), (32, 44, 12), (0, 16, 16)]
 
 
 @pytest.mark.slow

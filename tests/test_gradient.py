@@ -18,8 +18,10 @@ from ripo_jax.episodes import Answer, Group
 from ripo_jax.models import backends, head, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import MATRICES, Transformer
+from ripo_jax.training import layerwise
 from ripo_jax.training.critic import Critic
 from ripo_jax.training.gradient import Gradient, to_batch
+from ripo_jax.training.layerwise import Layerwise
 from ripo_jax.training.packing import Packer
 from ripo_jax.training.passes import Compute, Passes, Scores, read_scores
 
@@ -97,8 +99,10 @@ def unsplit(objective, model, old, groups, mask_truncated=False):
 
 @functools.cache
 def passes(arch, mesh, compute):
-    read = functools.partial(read_scores, head.Distribution(tiny.VOCAB, TEMPERATURE), compute)
-    return Passes(arch, tiny.mesh(*mesh), compute, read)
+    distribution = head.Distribution(tiny.VOCAB, TEMPERATURE)
+    if compute.layerwise:
+        return Layerwise(arch, tiny.mesh(*mesh), compute, distribution)
+    return Passes(arch, tiny.mesh(*mesh), compute, functools.partial(read_scores, distribution, compute))
 
 
 def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_truncated=False, **how):
@@ -146,6 +150,24 @@ def test_micro_batch_size_and_mesh_change_nothing(old, name, mesh, tokens):
     assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
 
 
+@pytest.mark.parametrize(("name", "remat", "tied"), [("grpo", "light", True), ("disco", "full", False)])
+def test_a_call_for_each_layer_changes_nothing(name, remat, tied, tmp_path, monkeypatch):
+    monkeypatch.setattr(layerwise, "_GRAIN", 32)  # so that the head takes fewer tokens than a row has
+    old = tiny.load(tiny.write_model(tmp_path, tie_word_embeddings=tied))
+    objective, groups, model = objectives.make(name, entropy_coef=0.05), sampled_by(old), shifted(old, 0.03)
+    loss, expected = unsplit(objective, model, old, groups)
+    grads, metrics = accumulated(objective, model, old, groups, tokens=96, layerwise=True, short_remat=remat)
+    assert_same_gradient(grads, expected)
+    np.testing.assert_allclose(metrics["loss"], loss, rtol=1e-4)
+
+
+@pytest.mark.parametrize("remat", ["off", "light"])
+def test_a_layer_keeps_no_copy_of_its_matrices(old, remat):
+    stack, row = layerwise._parts(old)[0], np.zeros((1, 5), np.int32)
+    _, kept = layerwise._layer.eval_shape(old.arch, remat, stack, 0, np.zeros((1, 5, 32), "f"), row, row)
+    assert not {leaf.shape for leaf in jax.tree.leaves(kept)} & {stack[name].shape[1:] for name in MATRICES}
+
+
 def segments_only(q, k, v, until):
     """Reads the mask as splash attention and cuDNN do."""
     return jax.nn.dot_product_attention(q, k, v, mask=until[:, None, :, None] == until[:, None, None], is_causal=True)
@@ -164,7 +186,8 @@ def test_repeated_prompts_light_recomputation_and_spread_heads_change_nothing(ol
     assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
 
 
-def test_adapters_get_the_gradient_that_the_chain_rule_gives_through_merged_weights(old):
+@pytest.mark.parametrize("how", [{"mesh": (1, 2, 2)}, {"layerwise": True}], ids=str)
+def test_adapters_get_the_gradient_that_the_chain_rule_gives_through_merged_weights(old, how):
     objective, groups, arch = objectives.make("ripo"), sampled_by(old), dataclasses.replace(old.arch, lora_rank=4)
     adapters = shifted(weights.fresh(arch, tiny.mesh(), jax.random.key(0)), 0.005)
 
@@ -174,7 +197,7 @@ def test_adapters_get_the_gradient_that_the_chain_rule_gives_through_merged_weig
 
     matrices, pull_back = jax.vjp(merged, adapters)
     whole = unsplit(objective, old.replace(matrices), old, groups)[1]
-    grads, _ = accumulated(objective, Transformer(arch, old.named_weights() | adapters), old, groups, (1, 2, 2))
+    grads, _ = accumulated(objective, Transformer(arch, old.named_weights() | adapters), old, groups, **how)
     assert_same_gradient(grads, pull_back({name: whole[name] for name in MATRICES})[0])
 
 
@@ -234,10 +257,14 @@ def test_with_every_answer_masked_the_gradient_is_zero(old):
     rows=st.integers(1, 4),
     tokens=st.integers(1, 200),
     attention=st.sampled_from([backends.XLA, dataclasses.replace(backends.CUDNN, grain=32, answers_per_row=4)]),
+    snug=st.booleans(),
 )
-def test_packing_scores_each_sampled_token_once_in_its_own_context(shapes, rows, tokens, attention):
+def test_packing_scores_each_sampled_token_once_in_its_own_context(shapes, rows, tokens, attention, snug):
     groups = make_groups(*zip(*shapes, strict=True), np.zeros((len(shapes), 3)))
-    packer, wanted = Packer(rows, tokens, 30, LIMIT, attention), np.arange(3 * len(groups)).reshape(-1, 3) % 5 != 1
+    packer, wanted = (
+        Packer(rows, tokens, 30, LIMIT, attention, snug),
+        np.arange(3 * len(groups)).reshape(-1, 3) % 5 != 1,
+    )
     seen = []
     for micro in packer.pack(groups, wanted):
         assert micro.tokens.shape in [(rows, length) for length in packer.lengths]
@@ -260,6 +287,12 @@ def test_packing_scores_each_sampled_token_once_in_its_own_context(shapes, rows,
 def test_a_shared_prompt_is_packed_once():
     groups = make_groups([50, 50], [[2] * 8] * 2, np.zeros((2, 8)))
     assert [micro.tokens.shape for micro in Packer(1, 512, 50, LIMIT).pack(groups, np.ones((2, 8), bool))] == [(1, 128)]
+
+
+def test_snug_rows_keep_groups_whole():
+    """A group is 90 + 8 × 120 tokens, which rounds up to 9 twelfths of a row."""
+    groups, packer = make_groups([90] * 3, [[121] * 8] * 3, np.zeros((3, 8))), Packer(1, 1536, 90, 128, snug=True)
+    assert [micro.tokens.shape for micro in packer.pack(groups, np.ones((3, 8), bool))] == [(1, 1152)] * 3
 
 
 def test_one_long_answer_does_not_make_the_other_rows_long():

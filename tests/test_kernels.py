@@ -9,7 +9,7 @@ import needs
 import numpy as np
 import pytest
 
-from ripo_jax.models import head, products
+from ripo_jax.models import head, head_blocks, products
 from ripo_jax.models.kernels import xla
 
 
@@ -17,8 +17,8 @@ def normal(seed, *shape):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
 
 
-@pytest.mark.parametrize("block", [4, 5, 512])
-def test_packed_attention_matches_a_written_out_mask(block):
+@pytest.mark.parametrize(("block", "wave"), [(2, 3), (5, 1), (512, 1)])
+def test_packed_attention_matches_a_written_out_mask(block, wave):
     # A prompt of 3 with answers of 2 and 3, then a prompt of 2 with an answer of 2, then a token of padding.
     runs = np.array([0, 0, 0, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5])
     prompt_of = np.array([0, 0, 0, 3, 3, 5])[runs]
@@ -26,9 +26,34 @@ def test_packed_attention_matches_a_written_out_mask(block):
     until = jnp.array([[8, 8, 8, 5, 5, 8, 8, 8, 12, 12, 12, 12, 13]])
     inputs, weight = (normal(0, 1, 13, 4, 8), normal(1, 1, 13, 2, 8), normal(2, 1, 13, 2, 8)), normal(3, 1, 13, 4, 8)
 
-    fast, fast_back = jax.vjp(lambda *qkv: xla.packed(*qkv, until, block), *inputs)
+    fast, fast_back = jax.vjp(lambda *qkv: xla.packed(*qkv, until, block, wave), *inputs)
     slow, slow_back = jax.vjp(lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=mask), *inputs)
     chex.assert_trees_all_close((fast, fast_back(weight)), (slow, slow_back(weight)), atol=1e-5)
+
+
+def test_packed_attention_never_reads_a_block_that_no_query_sees():
+    """With masking alone, the first sequence's NaN would reach the second."""
+    q, k, v = (normal(seed, 1, 8, 2, 4) for seed in range(3))
+    out = xla.packed(q, k, v.at[:, :4].set(jnp.nan), jnp.repeat(jnp.array([[4, 8]]), 4, axis=1), 4, 1)
+    alone = jax.nn.dot_product_attention(q[:, 4:], k[:, 4:], v[:, 4:], is_causal=True)
+    np.testing.assert_allclose(out[:, 4:], alone, atol=1e-5)
+
+
+def test_the_head_by_blocks_of_the_vocabulary_matches_the_plain_one(monkeypatch):
+    """The blocks have 7, 7 and 3 ids, and only the first one's logits are kept."""
+    monkeypatch.setattr(head_blocks, "_BLOCK", 7)
+    monkeypatch.setattr(head_blocks, "_KEPT_LOGITS", 20 * 7)
+    hidden, matrix, targets = normal(0, 20, 8), normal(1, 24, 8), jnp.arange(20) % 17
+
+    def plain(hidden, matrix):
+        logp = jax.nn.log_softmax(hidden @ matrix[:17].T / 0.6)
+        return logp[jnp.arange(20), targets], -(jnp.exp(logp) * logp).sum(-1)
+
+    (scores, pull_back), cotangents = jax.vjp(plain, hidden, matrix), (normal(2, 20), normal(3, 20))
+    fast = head_blocks.Scoring(head.Distribution(17, 0.6), hidden, matrix, targets, keep=True)
+    d_hidden, d_matrix = fast.gradient(*cotangents, jnp.ones_like(matrix))
+    found = ((fast.logp, fast.entropy), (d_hidden, d_matrix - 1))
+    chex.assert_trees_all_close(found, (scores, pull_back(cotangents)), atol=5e-5)
 
 
 @pytest.mark.parametrize(("chunk", "count"), [(4, 12), (12, 12), (4, 8)])

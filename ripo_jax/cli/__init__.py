@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from ripo_jax import allocator
 from ripo_jax.cli import arguments
 from ripo_jax.errors import Stopped, UserError
 
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger = logging.getLogger("ripo_jax")
     logger.setLevel(logging.INFO)
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    if given.command in ("train", "eval"):
+        allocator.keep_freed_memory()
     try:
         module = importlib.import_module(f"ripo_jax.cli.{_MODULES.get(given.command, 'commands')}")
         getattr(module, given.command)(given)

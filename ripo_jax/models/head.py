@@ -35,6 +35,20 @@ def normaliser_and_entropy(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     return top + jnp.log(total), jnp.log(total) - (weights * shifted).sum(-1) / total
 
 
+def over_blocks(normalisers: jax.Array, entropies: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same for the whole, from those of its blocks: the entropy of the choice of block adds to theirs."""
+    normaliser, between = normaliser_and_entropy(normalisers)
+    return normaliser, between + jnp.sum(jax.nn.softmax(normalisers) * entropies, axis=-1)
+
+
+def logits_gradient(logits: jax.Array, targets: jax.Array, *by_token: jax.Array) -> jax.Array:
+    """`by_token` is the entropy, the normaliser, and the cotangents of the target's log-prob and of the entropy."""
+    entropy, normaliser, d_logp, d_entropy = (x[..., None] for x in by_token)
+    logp = logits - normaliser
+    p = jnp.exp(logp)
+    return d_logp * (_is_target(targets, p) - p) - d_entropy * (p * (logp + entropy))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def score(
     distribution: Distribution, chunk: int, hidden: jax.Array, matrix: jax.Array, targets: jax.Array, count: jax.Array
@@ -69,10 +83,8 @@ def _backward(distribution: Distribution, chunk: int, saved: Any, cotangents: tu
 
     def one_chunk(i: jax.Array, grads: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         h = _take(hidden, i, chunk)
-        d_logp, d_entropy, mean, norm = (_take(x, i, chunk)[..., None] for x in (*cotangents, entropy, normaliser))
-        logp = distribution.logits(h, gathered) - norm
-        p = jnp.exp(logp)
-        d_logits = d_logp * (_is_target(_take(targets, i, chunk), p) - p) - d_entropy * (p * (logp + mean))
+        rest = (_take(x, i, chunk) for x in (targets, entropy, normaliser, *cotangents))
+        d_logits = logits_gradient(distribution.logits(h, gathered), *rest)
         d_logits = (d_logits / distribution.temperature).astype(h.dtype)
         d_hidden = contract("btv,ve->bte", d_logits, gathered, h.dtype)
         return (

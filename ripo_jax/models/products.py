@@ -1,7 +1,5 @@
 """Matrix products, at the precision of their operands on every back end."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -15,13 +13,21 @@ def contract(spec: str, a: jax.Array, b: jax.Array, out: DTypeLike = jnp.float32
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=out)
 
 
+def on_cpu() -> bool:
+    """Whether the device that is compiled for, which need not be present, is a CPU."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device.device_kind if device else jax.default_backend()) == "cpu"
+
+
 def linear(x: jax.Array, matrix: jax.Array, out: DTypeLike | None = None) -> jax.Array:
     """`x @ matrix.T`, for x [..., in] and matrix [out, in]."""
     out = out or x.dtype
-    device = jax.sharding.get_abstract_mesh().abstract_device  # the one compiled for, which need not be present
-    if (device.device_kind if device else jax.default_backend()) != "cpu" or math.prod(x.shape[:-1]) > _FEW_ROWS:
+    if not on_cpu():
         return contract("...i,oi->...o", x, matrix, out)
+    rows = x.reshape(-1, x.shape[-1])  # with more axes, the matrix's gradient would first copy a transpose
+    if len(rows) > _FEW_ROWS:
+        return contract("ni,oi->no", rows, matrix, out).reshape(*x.shape[:-1], -1)
     # With few rows a CPU is much faster at `matrix @ x.T`. The barriers stop XLA from turning it back.
-    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+    columns = jax.lax.optimization_barrier(rows.T)
     product = jax.lax.optimization_barrier(contract("oi,in->on", matrix, columns, out))
     return product.T.reshape(*x.shape[:-1], -1)

@@ -66,7 +66,7 @@ class Layer(nnx.Module):
         return checkpoint_name(y + weight("_bias") if f"{name}_bias" in self.weights else y, "kept")
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
-        return _rms_norm(x, self.weights[name][...], self.arch.norm_eps)
+        return rms_norm(x, self.weights[name][...], self.arch.norm_eps)
 
 
 class Transformer(nnx.Module):
@@ -96,21 +96,20 @@ class Transformer(nnx.Module):
     ) -> tuple[jax.Array, Any]:
         """Final hidden states [B, T, E] for tokens and positions [B, T], and the cache as `attend` left it."""
         x = constrain(self.embedding[...][tokens].astype(dtype), "rows", "tokens", None)
-        angles = positions[..., None, None] * jnp.asarray(self.arch.rope_frequencies())
+        angles = rope_angles(self.arch, positions)
 
         def step(carry: tuple[jax.Array, Any], item: tuple[Layer, Any]) -> tuple[tuple[jax.Array, Any], None]:
             layer, index = item
             return layer(carry[0], angles, attend, carry[1], index), None
 
         if isinstance(self.layers, Layer):
-            kept = jax.checkpoint_policies.save_only_these_names("kept") if remat == "light" else None
-            body = step if remat == "off" else jax.checkpoint(step, prevent_cse=False, policy=kept)
+            body = rematerialised(step, remat)
             (x, cache), _ = jax.lax.scan(body, (x, cache), (self.layers, jnp.arange(self.arch.layers)))
         else:
             body = jax.jit(step)  # so that a layer is traced and lowered once
             for index, layer in enumerate(self.layers):
                 (x, cache), _ = body((x, cache), (layer, jnp.int32(index)))
-        return constrain(_rms_norm(x, self.final_norm[...], self.arch.norm_eps), "rows", None, None), cache
+        return constrain(rms_norm(x, self.final_norm[...], self.arch.norm_eps), "rows", None, None), cache
 
     def head_matrix(self) -> jax.Array:
         """[V, E]"""
@@ -129,7 +128,16 @@ class Transformer(nnx.Module):
         return Transformer(self.arch, self.named_weights() | weights)
 
 
-def _rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+def rematerialised(layer: Callable[..., Any], remat: Remat) -> Callable[..., Any]:
+    kept = jax.checkpoint_policies.save_only_these_names("kept") if remat == "light" else None
+    return layer if remat == "off" else jax.checkpoint(layer, prevent_cse=False, policy=kept)
+
+
+def rope_angles(arch: Architecture, positions: jax.Array) -> jax.Array:
+    return positions[..., None, None] * jnp.asarray(arch.rope_frequencies())
+
+
+def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
     y = x.astype(jnp.float32)
     y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps)
     return y.astype(x.dtype) * scale.astype(x.dtype)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
@@ -28,7 +29,8 @@ class Replicas:
         return self.mesh.shape["data"]
 
     def copy(self, model: Transformer) -> Transformer:
-        return Transformer(self._arch, self._copy(model.named_weights()))
+        as_it_is = self.mesh.size == 1 and not self._unrolled and np.dtype(self._dtype) == np.float32
+        return model if as_it_is else Transformer(self._arch, self._copy(model.named_weights()))
 
     @property
     def abstract(self) -> Transformer:

@@ -31,7 +31,8 @@ class Sampling:
     def draw(self, logits: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A token, its log-probability and the entropy, for logits [V] that `distribution` gave."""
         token = jnp.argmax(logits) if self.temperature == 0 else _categorical(self.truncate(logits), key)
-        normaliser, entropy = head.normaliser_and_entropy(logits)
+        # By blocks, since without truncation the draw needs the same sums, and XLA computes them once.
+        normaliser, entropy = head.over_blocks(*head.normaliser_and_entropy(_blocks(logits)))
         return token.astype(jnp.int32), logits[token] - normaliser, entropy
 
     def truncate(self, logits: jax.Array) -> jax.Array:
@@ -56,9 +57,12 @@ def _keep_top(logits: jax.Array, weights: jax.Array, needed: float) -> jax.Array
     return jnp.where(ranks >= jax.lax.fori_loop(0, 32, try_bit, jnp.uint32(0)), logits, head.IMPOSSIBLE)
 
 
+def _blocks(logits: jax.Array) -> jax.Array:
+    return jnp.pad(logits, (0, -len(logits) % _BLOCK), constant_values=head.IMPOSSIBLE).reshape(-1, _BLOCK)
+
+
 def _categorical(logits: jax.Array, key: jax.Array) -> jax.Array:
     """Draws a block of the vocabulary, then a token in it: exact, with V/256 + 256 random numbers in place of V."""
-    blocks = jnp.pad(logits, (0, -len(logits) % _BLOCK), constant_values=head.IMPOSSIBLE).reshape(-1, _BLOCK)
-    first, second = jax.random.split(key)
-    block = jax.random.categorical(first, jax.nn.logsumexp(blocks, axis=1), mode="high")
+    blocks, (first, second) = _blocks(logits), jax.random.split(key)
+    block = jax.random.categorical(first, head.normaliser_and_entropy(blocks)[0], mode="high")
     return block * _BLOCK + jax.random.categorical(second, blocks[block], mode="high")

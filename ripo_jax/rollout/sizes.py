@@ -27,7 +27,7 @@ class Sizes:
     max_tokens: int  # of a prompt and its answer together
     prefill_rows: int  # pages of prompt per dispatch
     horizon: int = 16  # tokens per decode dispatch
-    unrolled: bool = False  # layers; under a scan, a GPU copies each layer's weights for every token
+    unrolled: bool = False  # layers; under a scan, a GPU or CPU copies each layer's weights for every token
 
     @property
     def decode_batches(self) -> list[int]:
@@ -57,6 +57,7 @@ def choose(
     slots: int | None = None,
     tensor: int | None = None,
     cache_tokens: int | None = None,
+    unrolled: bool = False,
 ) -> Sizes:
     """Sizes for `answers` a step, beside a trainer that holds `resident` bytes on each device.
 
@@ -86,5 +87,5 @@ def choose(
         raise UserError(f"rollout.cache_tokens is {cache_tokens}, but one prompt and answer may need {max_tokens}.")
     else:
         pages = fewest_pages(cache_tokens, page_size)
-    pages, prefill_rows = min(pages, slots * fewest), pages_for(2048 if memory else 256, page_size)
-    return Sizes(tensor, slots, pages, page_size, max_tokens, prefill_rows, unrolled=machines.chip.platform == "gpu")
+    pages, prefill_rows = min(pages, slots * fewest), pages_for(2048 if memory else 128, page_size)
+    return Sizes(tensor, slots, pages, page_size, max_tokens, prefill_rows, unrolled=unrolled)

@@ -111,7 +111,7 @@ class Gradient:
         ours = {
             "loss": loss,
             "kl": mean(divergences.k3(seen.logp - batch.old_logp), mask),
-            "logp_gap": jnp.where(mask.any() & ~(mask & fresh).any(), jnp.nan, gap),  # only carried tokens: not measured
+            "logp_gap": jnp.where(mask.any() & ~(mask & fresh).any(), jnp.nan, gap),  # none if all were carried
         }
         fractions = diagnostics.by_probability(self._objective, seen.logp, batch, scored)
         fractions |= diagnostics.by_success(self._objective, weights, batch)

@@ -16,7 +16,7 @@ from ripo_jax.config import Config
 from ripo_jax.episodes import Answer, Group
 from ripo_jax.errors import UserError
 from ripo_jax.hardware import GIB, Chip, Machines
-from ripo_jax.models import backends
+from ripo_jax.models import backends, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.objectives.clipped import Clipped
 from ripo_jax.rollout import sizes
@@ -24,6 +24,7 @@ from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.training.critic import Critic
 from ripo_jax.training.gradient import Gradient, to_batch
+from ripo_jax.training.layerwise import Layerwise
 from ripo_jax.training.memory import Memory
 from ripo_jax.training.optimizer import Optimizer
 from ripo_jax.training.packing import Packer
@@ -32,6 +33,8 @@ from ripo_jax.training.update import Updater
 
 _log = logging.getLogger(__name__)
 _FILL = 0.8  # of a device's memory that an update may plan to use; the rest covers the estimate's error
+_SMALL_MODEL = 10**7  # parameters; below this, calls and compiling outweigh what a CPU's own paths save
+_LONG_ANSWER = 128  # tokens; from here on, a CPU soon wins back the minute that unrolled layers take to compile
 
 
 def architecture(config: Config, model_config: Mapping[str, Any]) -> Architecture:
@@ -59,6 +62,7 @@ class Layout:
 
         mesh = sharding.abstract_mesh(self.shape)
         self.memory = Memory(arch, mesh, self.dtype, self.has_critic, self.objective.needs_reference)
+        self._one_cpu = chip.platform == "cpu" and machines.devices == 1 and weights.count(arch) > _SMALL_MODEL
         self.resident = sum(self.memory.resident().values())
         self.decoding = backends.choose("rollout", rollout.attention, chip, arch.head_dim, self.dtype)
         self.sizes = sizes.choose(
@@ -71,6 +75,7 @@ class Layout:
             slots=rollout.slots,
             tensor=rollout.tensor,
             cache_tokens=rollout.cache_tokens,
+            unrolled=chip.platform == "gpu" or (self._one_cpu and rollout.max_new_tokens >= _LONG_ANSWER),
         )
         self.compute, self.packer = self._update_sizes()
 
@@ -97,6 +102,9 @@ class Layout:
         train, rollout, chip = self.config.train, self.config.rollout, self.machines.chip
         attention = backends.choose("train", train.attention, chip, self.arch.head_dim, self.dtype)
         compute, tokens = Compute(self.dtype, attention), train.microbatch_tokens or 512
+        if self._one_cpu and self.dtype == jnp.float32:
+            compute = Compute(self.dtype, attention, "light", 2048, layerwise=True)
+            tokens = train.microbatch_tokens or 1536
 
         def fitting(compute: Compute, lengths: Sequence[int]) -> list[int]:
             return [n for n in lengths if self._update_bytes(compute, n) <= _FILL * (chip.memory or 0)]
@@ -110,9 +118,8 @@ class Layout:
             options = [2048, 4096, 8192, 16384] if attention.skips_blocks else [2048, 4096]
             full = dataclasses.replace(compute, short_remat="full")
             tokens = train.microbatch_tokens or max(fitting(compute, options) or fitting(full, options) or [1024])
-        packer = Packer(
-            self.shape[0] * self.shape[1], tokens, rollout.max_prompt_tokens, rollout.max_new_tokens, attention
-        )
+        rows, limits = self.shape[0] * self.shape[1], (rollout.max_prompt_tokens, rollout.max_new_tokens)
+        packer = Packer(rows, tokens, *limits, attention, snug=compute.layerwise)
         if train.remat != "auto":
             return dataclasses.replace(compute, short_remat=train.remat, short_tokens=packer.lengths[-1]), packer
         if chip.memory:
@@ -162,6 +169,8 @@ class Layout:
         """It has no reference policy yet."""
         train, objective, place = self.config.train, self.objective, (self.arch, mesh)
         passes = Passes(*place, self.compute, functools.partial(read_scores, sampling.distribution, self.compute))
+        if self.compute.layerwise:
+            passes = Layerwise(*place, self.compute, sampling.distribution)
         critic = None
         if isinstance(objective, Clipped) and self.has_critic:
             critic = Critic(*place, self.compute, self.packer, train, objective.value_clip)

@@ -62,7 +62,7 @@ class Memory:
         head += 3 * length * arch.embed * width
         layer = width * (matrices + 2 * gathered + length * (4 * mlp + 4 * heads + 4 * arch.embed))
         if compute.attention == backends.XLA:
-            layer += 3 * 4 * (heads // arch.head_dim) * 512 * length
+            layer += 3 * 4 * (heads // arch.head_dim) * 512 * min(length, 512)
         cast = width * matrices * (width < 4)
         return {
             "gradient": 4 * self._trained(arch),

@@ -45,12 +45,13 @@ class Optimizer:
         return self._apply.trace(self.abstract, self.abstract[0], 0.0)
 
     def _step(self, state: tuple[Any, ...], grads: Weights, learning_rate: jax.Array) -> tuple[Any, jax.Array]:
-        trained, mu, nu, count = state
+        def stepped(trained: Weights, mu: Weights, nu: Weights, count: jax.Array) -> tuple[Any, ...]:
+            scale = self._grad_clip / jnp.maximum(norm, self._grad_clip) if self._grad_clip else 1.0
+            adamw = optax.adamw(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=self._weight_decay)
+            before = (optax.ScaleByAdamState(count, mu, nu), *adamw.init(trained)[1:])
+            updates, (moments, *_) = adamw.update(optax.tree.scale(scale, grads), before, trained)
+            return optax.apply_updates(trained, updates), moments.mu, moments.nu, moments.count
+
         norm = optax.tree.norm(grads)
-        if self._grad_clip:
-            grads = optax.tree.scale(self._grad_clip / jnp.maximum(norm, self._grad_clip), grads)
-        adamw = optax.adamw(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=self._weight_decay)
-        stateless = adamw.init(trained)[1:]
-        updates, (moments, *_) = adamw.update(grads, (optax.ScaleByAdamState(count, mu, nu), *stateless), trained)
-        new = (optax.apply_updates(trained, updates), moments.mu, moments.nu, moments.count)
-        return optax.tree.where(jnp.isfinite(norm), new, state), norm
+        # With a select in place of the branch, a CPU would copy the moments.
+        return jax.lax.cond(jnp.isfinite(norm), stepped, lambda *same: same, *state), norm

@@ -5,6 +5,7 @@ out; its first is predicted from the prompt's last position, which its group sha
 express that.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -46,12 +47,14 @@ class Packer:
     max_prompt_tokens: int
     max_new_tokens: int
     attention: Backend = XLA
+    snug: bool = False  # where compiling is cheap and no row waits for another: many lengths, and groups kept whole
 
     @functools.cached_property
     def lengths(self) -> list[int]:
         """Every row length that `pack` can give."""
         longest, grain = self.max_prompt_tokens + self.max_new_tokens, self.attention.grain
-        usual = {grain * math.ceil(self.row_tokens * quarters / 4 / grain) for quarters in range(1, 5)}
+        parts = 12 if self.snug else 4
+        usual = {grain * math.ceil(self.row_tokens * n / parts / grain) for n in range(1, parts + 1)}
         long = {grain * math.ceil(longest * eighths / 8 / grain) for eighths in range(1, 9)}
         return sorted(usual | {length for length in long if length > max(usual)})
 
@@ -63,7 +66,7 @@ class Packer:
         batches = []
         while need:
             length = self._length_for(max(need.values()))
-            rows = _fill(groups, list(need), length, self.attention)
+            rows = self._fill(groups, list(need), length)
             # Long rows are kept only for the answers that need them, with whatever fills the room beside those.
             urgent = [any(self._length_for(need[a]) == length for a in row.answers) for row in rows]
             rows = [row for _, row in sorted(zip(urgent, rows, strict=True), key=lambda pair: not pair[0])]
@@ -79,7 +82,7 @@ class Packer:
 
     def _shortest(self, groups: Sequence[Group], rows: list[_Row], length: int) -> tuple[list[_Row], int]:
         for shorter in (n for n in self.lengths if n < length):
-            spread = _fill(groups, [answer for row in rows for answer in row.answers], shorter, self.attention)
+            spread = self._fill(groups, [answer for row in rows for answer in row.answers], shorter)
             if len(spread) <= self.rows and all(max(row.inputs, row.targets) <= shorter for row in spread):
                 return spread, shorter
         return rows, length
@@ -109,20 +112,25 @@ class Packer:
                 out.visible_until[r, prompt] = end
         return out
 
-
-def _fill(groups: Sequence[Group], answers: list[tuple[int, int]], length: int, attention: Backend) -> list[_Row]:
-    """First fit, group by group and longest first. A row that already has the answer's prompt is tried first."""
-    size = {(q, g): len(groups[q].answers[g].tokens) for q, g in answers}
-    longest = {q: size[q, g] for q, g in sorted(answers, key=size.__getitem__)}
-    rows: list[_Row] = []
-    for q, g in sorted(answers, key=lambda a: (-longest[a[0]], a[0], -size[a])):
-        n, prompt = size[q, g], len(groups[q].prompt)
-        for row in [*sorted(rows, key=lambda row: q not in row.members), _Row()]:
-            inputs = row.inputs + n - 1 + (0 if q in row.members and attention.shares_prompts else prompt)
-            if max(inputs, row.targets + n) <= length and len(row.answers) != attention.answers_per_row:
-                break
-        if not row.members:
-            rows.append(row)
-        row.members.setdefault(q, []).append(g)
-        row.inputs, row.targets = inputs, row.targets + n
-    return rows
+    def _fill(self, groups: Sequence[Group], answers: list[tuple[int, int]], length: int) -> list[_Row]:
+        """First fit, group by group and longest first. A row that already has the answer's prompt is tried first."""
+        size = {(q, g): len(groups[q].answers[g].tokens) for q, g in answers}
+        longest = {q: size[q, g] for q, g in sorted(answers, key=size.__getitem__)}
+        unplaced: collections.Counter[int] = collections.Counter()  # inputs, by group
+        for q, g in answers:
+            unplaced[q] += size[q, g] - 1
+        rows: list[_Row] = []
+        for q, g in sorted(answers, key=lambda a: (-longest[a[0]], a[0], -size[a])):
+            n, prompt = size[q, g], len(groups[q].prompt)
+            unplaced[q] -= n - 1
+            for row in [*sorted(rows, key=lambda row: q not in row.members), _Row()]:
+                inputs = row.inputs + n - 1 + (0 if q in row.members and self.attention.shares_prompts else prompt)
+                reserved = unplaced[q] if self.snug and q not in row.members else 0
+                fits = max(inputs + reserved, row.targets + n) <= length
+                if fits and len(row.answers) != self.attention.answers_per_row:
+                    break
+            if not row.members:
+                rows.append(row)
+            row.members.setdefault(q, []).append(g)
+            row.inputs, row.targets = inputs, row.targets + n
+        return rows

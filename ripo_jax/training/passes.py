@@ -33,7 +33,8 @@ class Compute:
     attention: backends.Backend = backends.XLA
     short_remat: Remat = "off"  # for rows of up to `short_tokens`; longer ones are recomputed in full
     short_tokens: int = 1024
-    head_tokens: int = 128  # whose logits exist at a time, at most
+    head_tokens: int = 256  # whose logits exist at a time, at most
+    layerwise: bool = False  # the policy's passes are `Layerwise`
 
     def remat(self, length: int) -> Remat:
         return self.short_remat if length <= self.short_tokens else "full"
@@ -47,6 +48,15 @@ def read_scores(
 ) -> Scores:
     chunk, count = compute.head_chunk(hidden.shape[1]), jnp.sum(micro.destination >= 0, axis=1).max()
     return Scores(*head.score(distribution, chunk, hidden, matrix, jnp.asarray(micro.targets), count))
+
+
+def merge(out: Out, rows: Out, destination: jax.Array) -> Out:
+    """`out`, with a micro-batch's values in their places."""
+
+    def one(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old.ravel().at[destination].set(new, mode="drop", wrap_negative_indices=False).reshape(old.shape)
+
+    return jax.tree.map(one, out, rows)
 
 
 class Passes:
@@ -107,12 +117,7 @@ class Passes:
         remat = self._compute.remat(micro.tokens.shape[1])
         hidden, _ = model(micro.tokens, micro.positions, attend, dtype=self._compute.dtype, remat=remat)
         hidden = sharding.constrain(jax.vmap(lambda row, source: row[source])(hidden, micro.source), "rows", None, None)
-
-        def merge(old: jax.Array, new: jax.Array) -> jax.Array:
-            index = old.ravel().at[micro.destination]
-            return index.set(new, mode="drop", wrap_negative_indices=False).reshape(old.shape)
-
-        return jax.tree.map(merge, out, self._read_out(hidden, model.head_matrix(), micro))
+        return merge(out, self._read_out(hidden, model.head_matrix(), micro), micro.destination)
 
     def _accumulate(
         self, loss: Callable[..., jax.Array], model: Transformer, grads: Weights, micro: Any, out: Out, other: Any

@@ -5,33 +5,11 @@ import math
 import jax
 import jax.numpy as jnp
 
-from ripo_jax.models.products import contract
+from ripo_jax.models.kernels.xla_packed import MASKED, packed
+from ripo_jax.models.products import contract, on_cpu
 
-_MASKED = -1e30
+__all__ = ["PAGES_PER_BLOCK", "packed", "paged", "paged_tokens"]
 PAGES_PER_BLOCK = 4  # A page table's width is a multiple of this.
-
-
-def packed(q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array, block: int = 512) -> jax.Array:
-    """The token at index j is seen by those at j <= i < visible_until[b, j]. q is [B, T, H, D], k and v [B, T, K, D].
-
-    Queries go `block` at a time, so memory is linear in T.
-    """
-    length = visible_until.shape[1]
-    blocks = -(-length // block)
-    block = -(-length // blocks)
-
-    def one_block(queries: jax.Array, start: jax.Array | int) -> jax.Array:
-        i = start + jnp.arange(block)[:, None]
-        visible = (jnp.arange(length) <= i) & (i < visible_until[:, None, :])
-        weights = jax.nn.softmax(_scores(queries, k, visible), axis=-1)
-        return _by_token(_mix(weights, v)).astype(q.dtype)
-
-    if blocks == 1:
-        return one_block(q, 0)
-    padded = jnp.pad(q, ((0, 0), (0, blocks * block - length), (0, 0), (0, 0)))
-    pieces = jnp.moveaxis(padded.reshape(len(q), blocks, block, *q.shape[2:]), 1, 0)
-    out = jax.lax.map(lambda item: jax.checkpoint(one_block)(*item), (pieces, block * jnp.arange(blocks)))
-    return jnp.moveaxis(out, 0, 1).reshape(padded.shape)[:, :length]
 
 
 def paged(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -45,10 +23,11 @@ def paged_tokens(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.A
     The blocks of all rows form one list, which is read B at a time with a running softmax. So the cost follows the
     sum of the contexts, and not the longest.
     """
-    rows, tokens, heads, size = q.shape
-    span = PAGES_PER_BLOCK * keys.shape[2]
+    (rows, tokens, _, size), (kv_heads, pool, page_size, _) = q.shape, keys.shape
+    span = PAGES_PER_BLOCK * page_size
     blocks = -(-lengths.max(axis=1) // span)
     ends = jnp.cumsum(blocks)
+    grouped = jnp.moveaxis(q.reshape(rows, tokens, kv_heads, -1, size), 1, 3)  # [B, K, H/K, T, D]
 
     def add_blocks(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         top, total, mixed = state
@@ -56,32 +35,26 @@ def paged_tokens(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.A
         row = jnp.sum(item[:, None] >= ends[:-1], axis=1)
         block = item - (ends - blocks)[row]  # past the end of the list, it is past the last row's length
         pages = tables.reshape(rows, -1, PAGES_PER_BLOCK).at[row, block].get(mode="clip")
-        k, v = (jnp.moveaxis(x[:, pages].reshape(-1, rows, span, size), 0, 2) for x in (keys, values))
-        scores = _scores(q[row], k, (block * span)[:, None, None] + jnp.arange(span) < lengths[row, :, None])
+        lines = pages[:, None] + pool * jnp.arange(kv_heads)[:, None]  # in the products' order: nothing is transposed
+        k, v = (x.reshape(-1, page_size, size).at[lines].get(mode="clip") for x in (keys, values))
+        k, v = (x.reshape(rows, kv_heads, span, size) for x in (k, v))
+        visible = (block * span)[:, None, None] + jnp.arange(span) < lengths[row, :, None]
+        scores = contract("bkgtd,bksd->bkgts", grouped[row], k) / math.sqrt(size)
+        scores = jnp.where(visible[:, None, None], scores, MASKED)
         new_top = top.at[row].max(scores.max(-1, keepdims=True), indices_are_sorted=True)
         weights, decay = jnp.exp(scores - new_top[row]), jnp.exp(top - new_top)
-        owner = jax.nn.one_hot(row, rows, dtype=jnp.float32)  # a product adds in a fixed order, and a scatter may not
-        sums = (contract("ib,i...->b...", owner, x) for x in (weights.sum(-1, keepdims=True), _mix(weights, v)))
+        parts = (weights.sum(-1, keepdims=True), contract("bkgts,bksd->bkgtd", weights.astype(v.dtype), v))
+        sums = (_by_owner(row, part) for part in parts)
         return new_top, decay * total + next(sums), decay * mixed + next(sums)
 
-    shape = (rows, len(keys), heads // len(keys), tokens)
-    zeros = jnp.zeros((*shape, 1), jnp.float32)
-    start = (zeros + _MASKED, zeros, jnp.zeros((*shape, size), jnp.float32))
+    zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
+    start = (zeros + MASKED, zeros, jnp.zeros(grouped.shape, jnp.float32))
     _, total, mixed = jax.lax.fori_loop(0, -(-ends[-1] // rows), add_blocks, start)
-    return _by_token(mixed / total).astype(q.dtype)
+    return jnp.moveaxis(mixed / total, 3, 1).reshape(q.shape).astype(q.dtype)
 
 
-def _scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
-    """Float32 [B, K, H/K, T, S], for q [B, T, H, D], k [B, S, K, D] and visible [B, T, S]."""
-    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
-    scores = contract("btkgd,bskd->bkgts", grouped, k) / math.sqrt(q.shape[3])
-    return jnp.where(visible[:, None, None], scores, _MASKED)
-
-
-def _mix(weights: jax.Array, v: jax.Array) -> jax.Array:
-    return contract("bkgts,bskd->bkgtd", weights.astype(v.dtype), v)
-
-
-def _by_token(x: jax.Array) -> jax.Array:
-    """[B, K, H/K, T, D] to [B, T, H, D]."""
-    return jnp.moveaxis(x, 3, 1).reshape(x.shape[0], x.shape[3], -1, x.shape[4])
+def _by_owner(row: jax.Array, parts: jax.Array) -> jax.Array:
+    """Sums them by row. On an accelerator a scatter adds in no fixed order, and a product does."""
+    if on_cpu():
+        return jnp.zeros_like(parts).at[row].add(parts)
+    return contract("ib,i...->b...", jax.nn.one_hot(row, len(row), dtype=jnp.float32), parts)
