@@ -150,11 +150,13 @@ def test_micro_batch_size_and_mesh_change_nothing(old, name, mesh, tokens):
     assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
 
 
-@pytest.mark.parametrize(("name", "remat", "tied"), [("grpo", "light", True), ("disco", "full", False)])
-def test_a_call_for_each_layer_changes_nothing(name, remat, tied, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("case", "remat", "tied"), [(("grpo", {"entropy_coef": 0.05}), "light", True), (("disco", {}), "full", False)]
+)
+def test_a_call_for_each_layer_changes_nothing(case, remat, tied, tmp_path, monkeypatch):
     monkeypatch.setattr(layerwise, "_GRAIN", 32)  # so that the head takes fewer tokens than a row has
     old = tiny.load(tiny.write_model(tmp_path, tie_word_embeddings=tied))
-    objective, groups, model = objectives.make(name, entropy_coef=0.05), sampled_by(old), shifted(old, 0.03)
+    objective, groups, model = objectives.make(case[0], **case[1]), sampled_by(old), shifted(old, 0.03)
     loss, expected = unsplit(objective, model, old, groups)
     grads, metrics = accumulated(objective, model, old, groups, tokens=96, layerwise=True, short_remat=remat)
     assert_same_gradient(grads, expected)

@@ -8,8 +8,14 @@ from typing import Any
 
 from ripo_jax.reporting.runs import Row, Run
 
-_FACTS = ("model_revision", "data_fingerprint", "tool_fingerprint", "branched_from")
-_FACTS += ("reward_source", "objective_source")
+_FACTS = (
+    "model_revision",
+    "data_fingerprint",
+    "tool_fingerprint",
+    "reward_source",
+    "objective_source",
+    "branched_from",
+)
 _MOST_LABEL_KEYS, _LONGEST_LABEL = 3, 60
 
 

@@ -72,7 +72,7 @@ class Layerwise(Passes):
         hidden = np.asarray(_read(self._arch, outside["final_norm"], x, micro.source))[:count]
         inputs = (jnp.asarray(hidden), model.head_matrix(), jnp.asarray(micro.targets[0, :count]))
         scoring = head_blocks.Scoring(self._distribution, *inputs, keep)
-        scores = Scores(*(np.pad(y, (0, length - count))[None] for y in (scoring.logp, scoring.entropy)))
+        scores = Scores(*(jnp.asarray(np.pad(y, (0, length - count))[None]) for y in (scoring.logp, scoring.entropy)))
         return _merge(out, scores, micro.destination), _Kept(layers, x, scoring)
 
     def _one_backward(self, model: Transformer, micro: MicroBatch, kept: _Kept, d_out: Scores, grads: Weights) -> None:

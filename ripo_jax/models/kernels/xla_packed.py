@@ -14,6 +14,7 @@ from ripo_jax.models.products import contract, on_cpu
 
 MASKED = -1e30
 Arrays = tuple[jax.Array, ...]
+Pair = tuple[jax.Array, jax.Array]
 
 
 def packed(
@@ -75,7 +76,7 @@ def _backward(saved: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array, ja
     """The keys' and values' gradients are summed as [..., D, S], so that no block of scores is ever transposed."""
     q, k, v, until, out, normaliser = saved
 
-    def one_wave(sums: Arrays, item: Arrays) -> tuple[Arrays, jax.Array]:
+    def one_wave(sums: Pair, item: Arrays) -> tuple[Pair, jax.Array]:
         queries, d_mixed, normaliser, mean, i, seen, count = item
         by_channel = [x.swapaxes(-1, -2) for x in (queries, d_mixed)]
 
