@@ -14,6 +14,9 @@ from typing import Any
 from benchmarks import parts, processes, random_model, workloads
 from ripo_jax.errors import UserError, unknown
 
+_REPEATS = 3
+_WITHOUT_PEER = ["kernels", "decode", "update", "step"]
+
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
@@ -21,7 +24,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("parts", nargs="*", metavar="PART", help=f"by default all; on a CPU: {', '.join(parts.NAMES)}")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="by default %(default)s")
     add("--gsm8k", default="gsm8k", metavar="FILE", help="GSM8K's training set, if it is not to come from the Hub")
-    add("--repeats", type=int, default=3, help="timed ones, after a warm-up; by default %(default)s")
+    add("--repeats", type=int, default=_REPEATS, help="timed ones, after a warm-up; by default %(default)s")
     add("--no-peer", action="store_true", help="measure this project alone")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="config keys, as in train.microbatch_tokens=1024")
     add("--toy", action="store_true", help="a tiny random model and tiny sizes, to see that the benchmark works")
@@ -35,7 +38,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _on_accelerator(given: argparse.Namespace) -> int:
-    options = {"--only": given.parts, "--set": given.set}
+    if given.out or given.repeats != _REPEATS:
+        raise UserError("--out and --repeats are for a CPU. On an accelerator the results are printed as JSON lines.")
+    options = {"--only": given.parts or (_WITHOUT_PEER if given.no_peer else []), "--set": given.set}
     flags = [word for flag, values in options.items() if values for word in (flag, *values)] + ["--toy"] * given.toy
     return subprocess.run([sys.executable, "-m", "benchmarks.accelerator", *flags], cwd=processes.ROOT).returncode
 

@@ -196,7 +196,9 @@ def peer(work: Workload) -> dict[str, Any]:
     """In a process of its own, and before JAX has taken the device's memory."""
     if not (importlib.util.find_spec("torch") and importlib.util.find_spec("transformers")):
         return {"skipped": "needs torch and transformers"}
-    job = {"model": work.model, "prompts": work.prompt_ids().tolist(), "lengths": work.step_lengths().tolist()}
+    job: dict[str, Any] = {"model": work.model, "prompts": work.prompt_ids().tolist()}
+    job["lengths"] = work.step_lengths().tolist()
+    job["toy"] = work.model is TOY
     command = [sys.executable, "-m", "benchmarks.transformers_step"]
     return json.loads(
         subprocess.run(command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True).stdout

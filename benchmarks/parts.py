@@ -17,6 +17,7 @@ WITH_PEER = ("long", "short", "ragged")
 _SECONDS, _COMPILING, _MEMORY = "seconds", "compiling, s", "peak memory, GB"
 _SPEED, _SHARE, _WORK, _CACHE = "tokens a second", "share of matrix speed, %", "arithmetic, GFLOP", "cache, GB"
 _GRADIENT_TOLERANCE = 1e-4
+_SLACK_GB = 0.25  # for compiling more row lengths, and a longer row's activations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,8 @@ class Parts:
         return Result(about, columns, [target], raw)
 
     def launch(self) -> Result:
-        argv = ["--config=configs/quickstart.py", *workloads.flags({"model.path": self.model} | self.settings)]
+        own = {"model.path": self.model, "eval.every": 0}
+        argv = ["--config=configs/quickstart.py", *workloads.flags(own | self.settings)]
         runs = [processes.ours("first_token", {"argv": argv}, self.folder / "xla") for _ in range(1 + self.repeats)]
         labels = {"seconds": _SECONDS, "seconds_setup": "  before sampling", "compiling": "compiling or loading, s"}
         columns: dict[str, dict[str, Cell]] = {
@@ -93,7 +95,7 @@ class Parts:
             for name, chosen in (("first launch", runs[:1]), ("warm cache", runs[1:]))
         }
         target = Target("seconds with a warm cache", median(columns["warm cache"][_SECONDS]), "at most", 20)
-        about = "From starting the quickstart until the sampler's first dispatch has returned its tokens."
+        about = "From starting the quickstart, with no evaluation, until the sampler first returns tokens."
         return Result(about, columns, [target], {"runs": runs})
 
     def scaling(self) -> Result:
@@ -107,20 +109,16 @@ class Parts:
         raw, columns, targets = {}, {}, []
         for name, shape in shapes.items():
             work = Workload(model, shape, workloads.additions(shape.prompts))
-            raw[name] = processes.ours("steps", self._job(work, "grpo", {"train.remat": "auto"}))
+            raw[name] = processes.ours("steps", self._job(work, "grpo", {}) | {"as_a_real_model": True})
             tokens = sum(map(len, work.prompts)) + shape.prompts * shape.group_size * shape.new_tokens
             cache = tokens * token_bytes(work.arch, np.float32, 1) / 1e9
             columns[name] = self._steps(work, raw[name], skips=True) | {_CACHE: cache}
         for name in list(shapes)[1:]:
-            growth = {
-                label: ratio(columns[name], columns["base"], label) for label in (_SECONDS, _WORK, _MEMORY, _CACHE)
-            }
-            targets.append(
-                Target(f"{name}: growth of time, to the arithmetic's", growth[_SECONDS], "at most", growth[_WORK])
-            )
-            targets.append(
-                Target(f"{name}: growth of memory, to the cache's", growth[_MEMORY], "at most", growth[_CACHE])
-            )
+            time, work_done = (ratio(columns[name], columns["base"], label) for label in (_SECONDS, _WORK))
+            memory, cache = (median(columns[name][k]) - median(columns["base"][k]) for k in (_MEMORY, _CACHE))
+            targets.append(Target(f"{name}: growth of time, to the arithmetic's", time, "at most", work_done))
+            added = f"{name}: added GB, to the cache's and {_SLACK_GB}"
+            targets.append(Target(added, memory, "at most", cache + _SLACK_GB))
         about = (
             f"GRPO steps of a random model with 2 layers of width {width}, from {base}, all of full length. "
             "The cache is what all of a step's tokens would take; peak memory includes Python, JAX and the compiler."

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 ROOT = Path(__file__).parent.parent
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+# For both sides, what ripo_jax.allocator does. A measurement starts threads before the command line can call that.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
 
 
 def ours(module: str, job: dict[str, Any], cache: Path | None = None) -> dict[str, Any]:
@@ -53,9 +55,8 @@ def _measure(command: Sequence[str], job: dict[str, Any], **defaults: str | Path
         task, log, out, workdir = (Path(name, file) for file in ("job.json", "log.txt", "result.json", "run"))
         task.write_text(json.dumps(job | {"out": str(out), "workdir": str(workdir), "launched": time.time()}))
         with task.open() as source, log.open("w") as sink:
-            process = subprocess.Popen(
-                command, stdin=source, stdout=sink, stderr=sink, cwd=ROOT, env=defaults | dict(os.environ)
-            )
+            env = _KEEP_FREED_MEMORY | defaults | dict(os.environ)
+            process = subprocess.Popen(command, stdin=source, stdout=sink, stderr=sink, cwd=ROOT, env=env)
         try:
             _, status, usage = os.wait4(process.pid, 0)
         except KeyboardInterrupt:

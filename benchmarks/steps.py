@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks import processes, timing
 from ripo_jax import cli
+from ripo_jax.rollout import sizes
 
 
 def _rows(file: Path) -> list[dict[str, Any]]:
@@ -60,6 +61,8 @@ def _watch(job: dict[str, Any], spans: dict[int, list[timing.Span]]) -> None:
 
 
 def main(job: dict[str, Any]) -> None:
+    if job.get("as_a_real_model"):  # a thin one would not take the same paths
+        sizes._SMALL_MODEL = sizes._LONG_SEQUENCE = 0
     spans: dict[int, list[timing.Span]] = collections.defaultdict(list)
     metrics = Path(job["workdir"], "metrics.jsonl")
     timing.on_compiling(lambda span: spans[len(_rows(metrics)) + 1].append(span))

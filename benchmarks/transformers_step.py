@@ -80,6 +80,10 @@ class Step:
 if __name__ == "__main__":
     # cuDNN would plan its attention anew for every length of the cache.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    step = Step(json.load(sys.stdin))
+    job = json.load(sys.stdin)
+    if not (job["toy"] or torch.cuda.is_available()):
+        print(json.dumps({"skipped": "torch has no GPU here"}))
+        sys.exit()
+    step = Step(job)
     step(step.lengths.clamp(max=8))  # loads the kernels and creates the optimizer's state
     print(json.dumps(step(step.lengths)))

@@ -5,7 +5,14 @@ import pytest
 import tiny
 
 from ripo_jax import hardware
+from ripo_jax.rollout import sizes
 from ripo_jax.training import layout, loop
+
+
+@pytest.mark.parametrize(("name", "unrolled"), [("h100:1", True), ("v5e:2x2", False)])
+def test_a_gpu_decodes_with_unrolled_layers(model_dir, name, unrolled):
+    chosen = sizes.choose(tiny.load(model_dir).arch, hardware.named(name), "bfloat16", answers=8, max_tokens=32)
+    assert chosen.unrolled == unrolled
 
 
 @pytest.mark.slow
@@ -13,8 +20,8 @@ from ripo_jax.training import layout, loop
 def test_they_change_no_metric(settings, model_dir, tmp_path, monkeypatch, objective):
     config, one = settings(objective, train__microbatch_tokens=48), jax.devices()[:1]
     plain = loop.train(config, tmp_path / "plain", one)
-    monkeypatch.setattr(layout, "_SMALL_MODEL", 0)
-    monkeypatch.setattr(layout, "_LONG_ANSWER", 0)
+    monkeypatch.setattr(sizes, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(sizes, "_LONG_SEQUENCE", 0)
     chosen = layout.Layout(config, tiny.load(model_dir).arch, hardware.present(one))
     assert chosen.compute.layerwise and chosen.packer.snug and chosen.sizes.unrolled
     for fast, slow in zip(loop.train(config, tmp_path / "fast", one), plain, strict=True):

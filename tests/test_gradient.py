@@ -17,7 +17,7 @@ from ripo_jax import config, objectives
 from ripo_jax.episodes import Answer, Group
 from ripo_jax.models import backends, head, weights
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.models.transformer import MATRICES, Transformer
+from ripo_jax.models.transformer import MATRICES, Transformer, rope
 from ripo_jax.training import layerwise
 from ripo_jax.training.critic import Critic
 from ripo_jax.training.gradient import Gradient, to_batch
@@ -166,7 +166,9 @@ def test_a_call_for_each_layer_changes_nothing(case, remat, tied, tmp_path, monk
 @pytest.mark.parametrize("remat", ["off", "light"])
 def test_a_layer_keeps_no_copy_of_its_matrices(old, remat):
     stack, row = layerwise._parts(old)[0], np.zeros((1, 5), np.int32)
-    _, kept = layerwise._layer.eval_shape(old.arch, remat, stack, 0, np.zeros((1, 5, 32), "f"), row, row)
+    _, kept = layerwise._layer.eval_shape(
+        old.arch, remat, stack, 0, np.zeros((1, 5, 32), "f"), rope(old.arch, row), row
+    )
     assert not {leaf.shape for leaf in jax.tree.leaves(kept)} & {stack[name].shape[1:] for name in MATRICES}
 
 

@@ -87,3 +87,13 @@ def test_entropy_and_its_gradient_match_the_reference():
 def test_linear_is_the_same_product_for_few_rows_and_many(rows):
     x, matrix = normal(0, 2, rows, 8), normal(1, 5, 8)
     np.testing.assert_allclose(products.linear(x, matrix), np.asarray(x) @ np.asarray(matrix).T, atol=1e-5)
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_paged_attention_matches_plain_attention_however_it_sums_blocks(monkeypatch, on_cpu):
+    monkeypatch.setattr(xla, "on_cpu", lambda: on_cpu)
+    q, keys, values = normal(0, 3, 4, 8), normal(1, 2, 36, 2, 8), normal(2, 2, 36, 2, 8)
+    tables, lengths = np.random.default_rng(0).permutation(36).reshape(3, 12), jnp.array([23, 1, 9])
+    k, v = (jnp.moveaxis(x[:, tables].reshape(2, 3, 24, 8), 0, 2) for x in (keys, values))
+    plain = jax.nn.dot_product_attention(q[:, None], k, v, key_value_seq_lengths=lengths)[:, 0]
+    np.testing.assert_allclose(xla.paged(q, keys, values, jnp.asarray(tables), lengths), plain, atol=1e-5)

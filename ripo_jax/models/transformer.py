@@ -20,6 +20,7 @@ from ripo_jax.sharding import constrain
 # (q [B, T, H, D], k and v [B, T, K, D], cache, layer index) -> (output [B, T, H, D], cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
 
+Rotation = tuple[jax.Array, jax.Array]  # RoPE's cosines and sines, [B, T, 1, D/2]
 Weights = dict[str, Any]  # arrays, or their shardings or shapes, under the names of `weights.table`
 # What the backward pass recomputes of a layer: nothing; all but its matrix products and attention; everything.
 Remat = Literal["off", "light", "full"]
@@ -38,13 +39,13 @@ class Layer(nnx.Module):
         self.weights = nnx.Dict({name: nnx.Param(value) for name, value in weights.items()})
 
     def __call__(
-        self, x: jax.Array, angles: jax.Array, attend: Attend, cache: Any, index: jax.Array
+        self, x: jax.Array, rotation: Rotation, attend: Attend, cache: Any, index: jax.Array
     ) -> tuple[jax.Array, Any]:
         h = constrain(self._norm("attention_norm", x), "rows", None, None)
         q, k, v = (self._heads(name, h) for name in "qkv")
         if self.arch.qk_norm:
             q, k = self._norm("q_norm", q), self._norm("k_norm", k)
-        attended, cache = attend(_rotate(q, angles), _rotate(k, angles), v, cache, index)
+        attended, cache = attend(_rotate(q, rotation), _rotate(k, rotation), v, cache, index)
         x = constrain(x + self._project("out", attended.reshape(*x.shape[:2], -1)), "rows", "tokens", None)
 
         h = constrain(self._norm("mlp_norm", x), "rows", None, None)
@@ -96,11 +97,11 @@ class Transformer(nnx.Module):
     ) -> tuple[jax.Array, Any]:
         """Final hidden states [B, T, E] for tokens and positions [B, T], and the cache as `attend` left it."""
         x = constrain(self.embedding[...][tokens].astype(dtype), "rows", "tokens", None)
-        angles = rope_angles(self.arch, positions)
+        rotation = rope(self.arch, positions)
 
         def step(carry: tuple[jax.Array, Any], item: tuple[Layer, Any]) -> tuple[tuple[jax.Array, Any], None]:
             layer, index = item
-            return layer(carry[0], angles, attend, carry[1], index), None
+            return layer(carry[0], rotation, attend, carry[1], index), None
 
         if isinstance(self.layers, Layer):
             body = rematerialised(step, remat)
@@ -133,8 +134,9 @@ def rematerialised(layer: Callable[..., Any], remat: Remat) -> Callable[..., Any
     return layer if remat == "off" else jax.checkpoint(layer, prevent_cse=False, policy=kept)
 
 
-def rope_angles(arch: Architecture, positions: jax.Array) -> jax.Array:
-    return positions[..., None, None] * jnp.asarray(arch.rope_frequencies())
+def rope(arch: Architecture, positions: jax.Array) -> Rotation:
+    angles = positions[..., None, None] * jnp.asarray(arch.rope_frequencies())
+    return jnp.cos(angles), jnp.sin(angles)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
@@ -143,8 +145,8 @@ def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
     return y.astype(x.dtype) * scale.astype(x.dtype)
 
 
-def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+def _rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     """Rotary position embedding, pairing channel i with channel i + D/2."""
     a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = rotation
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -16,6 +16,8 @@ from ripo_jax.rollout.scheduler import fewest_pages, pages_for
 _CPU_CACHE_BYTES = 2**31
 _TPU_TABLE_ENTRIES = 2**17  # the paged kernel keeps all page tables in 1 MiB of scalar memory; this is half
 _FILL = 0.85  # of an accelerator's memory; the rest is for the programs' temporaries, and for fragmentation
+_SMALL_MODEL = 10**7  # parameters; below this, calls and compiling outweigh what a CPU's own paths save
+_LONG_SEQUENCE = 160  # tokens; from here on, a CPU soon wins back the minute that unrolled layers take to compile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,10 @@ def token_bytes(arch: Architecture, dtype: DTypeLike, tensor: int) -> int:
     return 2 * arch.layers * own * arch.head_dim * jnp.dtype(dtype).itemsize
 
 
+def takes_cpu_paths(arch: Architecture, machines: Machines) -> bool:
+    return machines.chip.platform == "cpu" and machines.devices == 1 and weights.count(arch) > _SMALL_MODEL
+
+
 def choose(
     arch: Architecture,
     machines: Machines,
@@ -57,7 +63,6 @@ def choose(
     slots: int | None = None,
     tensor: int | None = None,
     cache_tokens: int | None = None,
-    unrolled: bool = False,
 ) -> Sizes:
     """Sizes for `answers` a step, beside a trainer that holds `resident` bytes on each device.
 
@@ -88,4 +93,5 @@ def choose(
     else:
         pages = fewest_pages(cache_tokens, page_size)
     pages, prefill_rows = min(pages, slots * fewest), pages_for(2048 if memory else 128, page_size)
+    unrolled = machines.chip.platform == "gpu" or (takes_cpu_paths(arch, machines) and max_tokens >= _LONG_SEQUENCE)
     return Sizes(tensor, slots, pages, page_size, max_tokens, prefill_rows, unrolled=unrolled)

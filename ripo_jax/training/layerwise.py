@@ -62,10 +62,9 @@ class Layerwise(Passes):
     def _one_forward(self, model: Transformer, micro: MicroBatch, out: Scores, keep: bool) -> tuple[Scores, _Kept]:
         (stack, outside), length = _parts(model), micro.tokens.shape[1]
         x, layers = _embed(outside["embedding"], micro.tokens), []
+        rotation = _rope(self._arch, micro.positions)  # within a layer's program it would be computed for every head
         for index in range(self._arch.layers):
-            x, needed = _layer(
-                self._arch, self._compute.remat(length), stack, index, x, micro.positions, micro.visible_until
-            )
+            x, needed = _layer(self._arch, self._compute.remat(length), stack, index, x, rotation, micro.visible_until)
             layers += [needed] if keep else []
             x.block_until_ready()
         count = min(_GRAIN * -(-int(np.sum(micro.destination >= 0)) // _GRAIN), length)
@@ -105,11 +104,11 @@ def _parts(model: Transformer) -> tuple[Weights, Weights]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _layer(
-    arch: Architecture, remat: Remat, stack: Weights, index: jax.Array, x: jax.Array, positions: Any, until: Any
+    arch: Architecture, remat: Remat, stack: Weights, index: jax.Array, x: jax.Array, rotation: Any, until: Any
 ) -> tuple[jax.Array, Any]:
     def run(trained: Weights, x: jax.Array, frozen: Weights) -> jax.Array:
         layer = Layer(arch, trained | frozen)
-        return layer(x, transformer.rope_angles(arch, positions), attention.packed(until), None, index)[0]
+        return layer(x, rotation, attention.packed(until), None, index)[0]
 
     own = {name: w[index] for name, w in stack.items()}
     trained = {name: w for name, w in own.items() if transformer.is_trained(arch, name)}
@@ -143,5 +142,6 @@ def _read_gradient(arch: Architecture, scale: jax.Array, x: jax.Array, source: j
 
 
 _merge = jax.jit(merge)
+_rope = jax.jit(transformer.rope, static_argnums=0)
 _embed = jax.jit(lambda table, tokens: table[tokens])
 _embed_gradient = jax.jit(lambda total, tokens, d_x: total.at[tokens].add(d_x), donate_argnums=0)

@@ -16,7 +16,7 @@ from ripo_jax.config import Config
 from ripo_jax.episodes import Answer, Group
 from ripo_jax.errors import UserError
 from ripo_jax.hardware import GIB, Chip, Machines
-from ripo_jax.models import backends, weights
+from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.objectives.clipped import Clipped
 from ripo_jax.rollout import sizes
@@ -33,8 +33,6 @@ from ripo_jax.training.update import Updater
 
 _log = logging.getLogger(__name__)
 _FILL = 0.8  # of a device's memory that an update may plan to use; the rest covers the estimate's error
-_SMALL_MODEL = 10**7  # parameters; below this, calls and compiling outweigh what a CPU's own paths save
-_LONG_ANSWER = 128  # tokens; from here on, a CPU soon wins back the minute that unrolled layers take to compile
 
 
 def architecture(config: Config, model_config: Mapping[str, Any]) -> Architecture:
@@ -62,7 +60,6 @@ class Layout:
 
         mesh = sharding.abstract_mesh(self.shape)
         self.memory = Memory(arch, mesh, self.dtype, self.has_critic, self.objective.needs_reference)
-        self._one_cpu = chip.platform == "cpu" and machines.devices == 1 and weights.count(arch) > _SMALL_MODEL
         self.resident = sum(self.memory.resident().values())
         self.decoding = backends.choose("rollout", rollout.attention, chip, arch.head_dim, self.dtype)
         self.sizes = sizes.choose(
@@ -75,7 +72,6 @@ class Layout:
             slots=rollout.slots,
             tensor=rollout.tensor,
             cache_tokens=rollout.cache_tokens,
-            unrolled=chip.platform == "gpu" or (self._one_cpu and rollout.max_new_tokens >= _LONG_ANSWER),
         )
         self.compute, self.packer = self._update_sizes()
 
@@ -97,12 +93,12 @@ class Layout:
                 "mesh.data × mesh.fsdp. Raise it, or give some devices to mesh.tensor."
             )
 
-    def _update_sizes(self) -> tuple[Compute, Packer]:
+    def _update_sizes(self, critic: bool = False) -> tuple[Compute, Packer]:
         """On an accelerator: the longest rows, and then the most of them without full recomputation, that fit."""
         train, rollout, chip = self.config.train, self.config.rollout, self.machines.chip
         attention = backends.choose("train", train.attention, chip, self.arch.head_dim, self.dtype)
         compute, tokens = Compute(self.dtype, attention), train.microbatch_tokens or 512
-        if self._one_cpu and self.dtype == jnp.float32:
+        if sizes.takes_cpu_paths(self.arch, self.machines) and self.dtype == jnp.float32 and not critic:
             compute = Compute(self.dtype, attention, "light", 2048, layerwise=True)
             tokens = train.microbatch_tokens or 1536
 
@@ -173,7 +169,8 @@ class Layout:
             passes = Layerwise(*place, self.compute, sampling.distribution)
         critic = None
         if isinstance(objective, Clipped) and self.has_critic:
-            critic = Critic(*place, self.compute, self.packer, train, objective.value_clip)
+            compute, packer = self._update_sizes(critic=True)
+            critic = Critic(*place, compute, packer, train, objective.value_clip)
         optimizer = Optimizer(*place, train.weight_decay, train.grad_clip)
         return Updater(train, Gradient(objective, passes, self.packer), optimizer, self.recompute_old, None, critic)
 

@@ -8,6 +8,7 @@ express that.
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -120,10 +121,11 @@ class Packer:
         for q, g in answers:
             unplaced[q] += size[q, g] - 1
         rows: list[_Row] = []
+        holding: dict[int, list[_Row]] = collections.defaultdict(list)  # a group's prompt
         for q, g in sorted(answers, key=lambda a: (-longest[a[0]], a[0], -size[a])):
             n, prompt = size[q, g], len(groups[q].prompt)
             unplaced[q] -= n - 1
-            for row in [*sorted(rows, key=lambda row: q not in row.members), _Row()]:
+            for row in itertools.chain(holding[q], rows, [_Row()]):
                 inputs = row.inputs + n - 1 + (0 if q in row.members and self.attention.shares_prompts else prompt)
                 reserved = unplaced[q] if self.snug and q not in row.members else 0
                 fits = max(inputs + reserved, row.targets + n) <= length
@@ -131,6 +133,8 @@ class Packer:
                     break
             if not row.members:
                 rows.append(row)
+            if q not in row.members:
+                holding[q].append(row)
             row.members.setdefault(q, []).append(g)
             row.inputs, row.targets = inputs, row.targets + n
         return rows
