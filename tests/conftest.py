@@ -1,5 +1,7 @@
+import gc
 import importlib.metadata
 import os
+import pathlib
 
 # Before JAX or the Hub's client is imported. Tests reach no network, and processes that they start inherit this.
 os.environ.update(JAX_NUM_CPU_DEVICES="4", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -32,6 +34,14 @@ def compilation_cache(tmp_path_factory):
     os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program holds memory mappings. Linux allows a process 65,530, and XLA crashes beyond that."""
+    if (maps := pathlib.Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

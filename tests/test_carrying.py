@@ -46,7 +46,7 @@ def test_a_step_waits_for_enough_groups_and_for_the_overdue():
     assert list(map(quota.is_met, complete)) == [False, False, True] and quota.chosen(complete[2]) == [0, 2]
 
 
-@pytest.mark.parametrize("staleness", [1, 3])
+@pytest.mark.parametrize("staleness", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, trained, tmp_path, staleness):
     config = settings(steps=8, rollout__max_staleness=staleness, rollout__slots=28, **CARRY | LONG)
     rows = loop.train(config, tmp_path / "run", ONE)
@@ -83,7 +83,7 @@ def test_the_first_update_sees_that_the_policy_has_moved(settings, trained, tmp_
     assert objective != "disco" or row["hinge_active"] == 1
 
 
-@pytest.mark.parametrize("objective", ["ripo", "dapo"])
+@pytest.mark.parametrize("objective", ["ripo", pytest.param("dapo", marks=pytest.mark.slow)])
 def test_a_resume_is_exact(settings, tmp_path, objective):
     config = settings(objective, steps=4, rollout__slots=28, **CARRY)
     whole = loop.train(config, tmp_path / "whole", ONE)

@@ -17,6 +17,7 @@ from ripo_jax.training import loop
 TWO = {"hosts": 2, "devices": 2}
 
 
+@pytest.mark.slow
 def test_two_hosts_outlive_a_preemption_and_a_kill_and_agree_with_one(model_dir, tmp_path):
     """With dynamic sampling the hosts keep different groups, and with three prompts their shares are unequal."""
     sizes = {"rollout__prompts": 3, "train__minibatch_prompts": 3, "rollout__group_size": 6, "rollout__slots": 12}
