@@ -75,7 +75,7 @@ class Workload:
 
 class Bench:
     def __init__(self, work: Workload, limit: int, overrides: dict[str, Any]) -> None:
-        values = configs.base("grpo")
+        values = configs.base_config("grpo")
         sizes = {"prompts": work.prompts, "group_size": work.group_size, "max_prompt_tokens": work.prompt_tokens}
         values.update({"rollout": sizes | {"max_new_tokens": limit}, "train": {"minibatch_prompts": work.prompts // 2}})
         values.update_from_flattened_dict({"model.path": "random", "task.train": "random", **overrides})
@@ -109,7 +109,7 @@ def mixed_groups(prompts: list[np.ndarray], answers: list[list[Answer]]) -> list
 
 
 def random_model(like: Transformer) -> Transformer:
-    shapes = like.named_weights()
+    shapes = like.weights
 
     def make(key: jax.Array) -> dict[str, jax.Array]:
         keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
@@ -118,7 +118,7 @@ def random_model(like: Transformer) -> Transformer:
         }
         return {name: jnp.asarray(x + ("norm" in name), shapes[name].dtype) for name, x in noise.items()}
 
-    return like.replace(
+    return like.updated(
         jax.jit(make, out_shardings={name: x.sharding for name, x in shapes.items()})(jax.random.key(0))
     )
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ripo_jax import BOX_INSTRUCTION
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import costs
 from ripo_jax.models.architecture import Architecture
@@ -42,7 +43,7 @@ TOY = Sizes(Shape(4, 8, 8), Shape(4, 4, 4), Shape(12, 1, 16), 4, 4, Shape(2, 4, 
 def first_questions(source: str, count: int) -> list[str]:
     """Without the instruction that a known source appends."""
     problems = sources.load(source).problems[:count]
-    return [problem.prompt.removesuffix(sources.BOX_INSTRUCTION).rstrip() for problem in problems]
+    return [problem.prompt.removesuffix(BOX_INSTRUCTION).rstrip() for problem in problems]
 
 
 def additions(count: int) -> list[str]:

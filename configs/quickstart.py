@@ -1,12 +1,12 @@
-"""SmolLM2-135M-Instruct learns two-digit sums, in a few minutes on a CPU."""
+"""SmolLM2-135M-Instruct learns two-digit sums, in under ten minutes on a CPU."""
 
 import ml_collections
 
-from ripo_jax.config import base
+from ripo_jax import base_config
 
 
 def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
-    config = base(objective)
+    config = base_config(objective)
     config.steps = 12
     config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.task.train = "arithmetic"

@@ -2,15 +2,42 @@
 
 import ctypes
 import importlib.util
+import mmap
 import os
 import platform
+from pathlib import Path
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_GROWTH = 1.1
 
 
 def keep_freed_memory() -> None:
     """It affects the whole process, so only the command line calls it. No other thread may have started."""
-    accelerated = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
-    if platform.libc_ver()[0] == "glibc" and (os.environ.get("JAX_PLATFORMS") == "cpu" or not accelerated):
+    if _cpu_with_glibc():
         for option, value in {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1, _ARENA_MAX: 1}.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+class Trimmer:
+    """Small blocks split the memory that is kept, so large arrays find no room in it and the heap grows with the steps.
+
+    Once the process is a tenth larger than one step needs, this hands the gaps back to the system.
+    """
+
+    def __init__(self) -> None:
+        self._active = _cpu_with_glibc()
+        self._needed = 0  # bytes; measured by the first step, and by each that follows a trim
+
+    def after_step(self) -> None:
+        if not self._active:
+            return
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        self._needed = self._needed or resident
+        if resident > _GROWTH * self._needed:
+            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+            self._needed = 0
+
+
+def _cpu_with_glibc() -> bool:
+    accelerated = any(map(importlib.util.find_spec, ("libtpu", "jax_plugins")))
+    return platform.libc_ver()[0] == "glibc" and (os.environ.get("JAX_PLATFORMS") == "cpu" or not accelerated)

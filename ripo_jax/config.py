@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -20,7 +21,7 @@ from ripo_jax.tasks.search.settings import Search
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    path: str = ""  # a Hub id or a folder
+    path: str = ""  # a Hub id, a folder, or countdown_model, which is made on first use
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # compute type; auto is float32 on a CPU, else bfloat16
     lora_rank: Whole = 0  # 0: train all weights; else adapters of this rank on every matrix of every layer
     lora_alpha: Positive = 32.0  # an adapter's product is scaled by lora_alpha / lora_rank
@@ -32,7 +33,7 @@ class Task:
     eval: str = ""  # sources, separated by commas
     prompt_column: str = ""  # of sources that are not known by name; empty: one of the usual names
     answer_column: str = ""
-    reward: str = "math"  # or code, search or file.py:function
+    reward: str = "math"  # or code, search, countdown or file.py:function
     answer_format: AnswerFormat = "boxed"  # for sources that do not carry their own
     instruction: str = ""  # appended to each prompt of such a source
     system_prompt: str = "default"  # default: whatever the chat template does; empty: no system turn
@@ -143,7 +144,7 @@ class Config:
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""
-        return flatten(dataclasses.asdict(self))
+        return fields.flatten(dataclasses.asdict(self))
 
 
 MODEL_KEYS = ("model.path", "model.lora_rank", "model.lora_alpha")  # what a checkpoint's weights belong to
@@ -158,15 +159,24 @@ _OPERATIONAL = {
 
 
 class _ObjectiveSection(ml_collections.ConfigDict):
-    """It holds every parameter of one objective, so another name on it would still be that objective."""
+    """It holds every parameter of one objective, so another name would keep them, and another clip the widths."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        object.__setattr__(self, "_assigned", set())
+        super().__init__(*args, **kwargs)
+        self._assigned.clear()
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "name" and self.get(key, value) != value:
-            raise UserError(f"objective.name cannot be changed afterwards. Pass {value!r} to base() or recipe().")
+            raise UserError(f"objective.name cannot be changed later. Pass {value!r} to base_config() or recipe().")
+        if key == "clip" and self.get(key, value) != value:
+            for width in registry.widths(self["name"]) & set(self) - self._assigned:
+                super().__setitem__(width, "default")
         super().__setitem__(key, value)
+        self._assigned.add(key)
 
 
-def base(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
+def base_config(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
     """The defaults, for a config file to change, with this objective and these parameters of it."""
     values = dataclasses.asdict(Config(objective=_resolved({"name": objective, **params})))
     config = ml_collections.ConfigDict(values, type_safe=False)  # `check` has the types
@@ -174,18 +184,24 @@ def base(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
     return config
 
 
-def check(config: ml_collections.ConfigDict | Mapping[str, Any]) -> Config:
+def check(config: Config | ml_collections.ConfigDict | Mapping[str, Any]) -> Config:
     """Converts and checks every value, or raises a `UserError` that names the key."""
+    if isinstance(config, Config):  # it may be a changed copy
+        return stored(dataclasses.asdict(config))
+    if isinstance(config, str | os.PathLike):
+        raise UserError(f"A config is needed here, and not its name. Pass ripo_jax.load_config({str(config)!r}).")
     values = config.to_dict() if isinstance(config, ml_collections.ConfigDict) else dict(config)
+    return stored(values | {"objective": _resolved(_objective(values))})
+
+
+def stored(config: Mapping[str, Any]) -> Config:
+    """As `check`, but it trusts an own objective's parameters, so that opening a run does not execute its file."""
+    objective = _objective(config)
+    values = {**config, "objective": dict(objective) if ":" in objective["name"] else _resolved(objective)}
     for name, default in vars(Config()).items():
-        if name in values and not isinstance(default, int):
-            if not isinstance(values[name], Mapping):
-                raise UserError(f"{name} is a section of the config. Set one of its keys, as in {name}.KEY=VALUE.")
-            section = values[name]
-            values[name] = (
-                _resolved(section) if name == "objective" else fields.build(type(default), section, f"{name}.")
-            )
-    checked = fields.build(Config, {"objective": _resolved(Config().objective)} | values)
+        if name in values and dataclasses.is_dataclass(default):
+            values[name] = fields.build(type(default), _section(name, values[name]), f"{name}.")
+    checked = fields.build(Config, values)
     for key in ("model.path", "task.train"):
         if not checked.flat()[key]:
             raise UserError(f"{key} is not set.")
@@ -198,16 +214,9 @@ def check(config: ml_collections.ConfigDict | Mapping[str, Any]) -> Config:
         raise UserError(f"rollout.spare_prompts must be at most rollout.prompts, which is {checked.rollout.prompts}.")
     if (checked.search.corpus or checked.search.url) and checked.tool.name != "search":
         raise UserError("search.corpus or search.url is set, but has no use without tool.name=search.")
-    if checked.objective["tis_cap"] and checked.train.recompute_old is False:
+    if checked.objective.get("tis_cap") and checked.train.recompute_old is False:
         raise UserError("objective.tis_cap needs the trainer's own old log-probs, but train.recompute_old is false.")
     return checked
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-    return flat
 
 
 def is_operational(key: str) -> bool:
@@ -227,13 +236,24 @@ def differences(before: Config, now: Config) -> dict[str, str]:
 
 def digest(config: Config, branch: str | None = None) -> str:
     """A short name for the experiment. Keys at their defaults are left out, so a release that adds keys keeps it."""
-    defaults = Config().flat() | flatten({"objective": objectives.defaults(config.objective["name"])})
+    defaults = Config().flat() | fields.flatten({"objective": objectives.defaults(config.objective["name"])})
     changed = {key: value for key, value in experiment(config).items() if defaults.get(key) != value}
     changed |= {"--from": branch} if branch else {}
     return hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def _resolved(objective: Mapping[str, Any]) -> dict[str, Any]:
+def _section(name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise UserError(f"{name} is a section of the config. Set one of its keys, as in {name}.KEY=VALUE.")
+    return value
+
+
+def _objective(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    objective = _section("objective", values.get("objective", Config().objective))
     if not isinstance(objective.get("name"), str):
         raise UserError("objective.name is not set.")
+    return objective
+
+
+def _resolved(objective: Mapping[str, Any]) -> dict[str, Any]:
     return {"name": objective["name"], **registry.parameters(objectives.make(**objective))}

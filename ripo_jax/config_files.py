@@ -1,5 +1,6 @@
 """Reads a config file, and applies the overrides of a command line."""
 
+import os
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,30 +10,35 @@ import ml_collections
 
 from ripo_jax import config
 from ripo_jax.errors import UserError, blamed_on, unknown
+from ripo_jax.fields import flatten
 from ripo_jax.objectives import registry
 
 # In an installed package the recipes are inside it; in a checkout they are beside it.
 _BUNDLED = (Path(__file__).parent / "configs", Path(__file__).parent.parent / "configs")
 
 
-def load(spec: str, overrides: Mapping[str, str]) -> config.Config:
-    """`spec` is a file or a bundled config's name, then perhaps a colon and the objective. Keys are dotted."""
-    name, _, objective = spec.partition(":")
-    overrides = dict(overrides)
+def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> config.Config:
+    """`spec` is a file or a bundled config's name, then perhaps a colon and the objective. Keys may be dotted."""
+    name, _, objective = os.fspath(spec).partition(":")
+    overrides = flatten(overrides or {})
     objective = overrides.pop("objective.name", objective)  # so that it brings the recipe's settings for it too
-    return overridden(recipe(name, objective).to_dict(), overrides)
+    return config.check(overridden(recipe(name, objective).to_dict(), overrides))
 
 
-def overridden(values: dict[str, Any], overrides: Mapping[str, str]) -> config.Config:
+def overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    known = config.Config().flat() | flatten(values)
     for key, text in overrides.items():
         section, _, field = key.rpartition(".")
         target = values.get(section) if section else values
         if not isinstance(target, dict):
             raise unknown("section", section, (name for name, value in values.items() if isinstance(value, dict)))
+        namesakes = [name for name in known if name.rpartition(".")[2] == field]
+        if namesakes and key not in (*known, *values) and section != "objective":
+            raise UserError(f"Unknown key {key!r}. Did you mean {' or '.join(namesakes)}?")
         target[field] = text
     if changed := {key.removeprefix("objective.") for key in overrides if key.startswith("objective.")}:
         values["objective"] = registry.overridden(values["objective"], changed)
-    return config.check(values)
+    return values
 
 
 def _find(name: str) -> Path:
@@ -53,5 +59,7 @@ def recipe(name: str, objective: str = "") -> ml_collections.ConfigDict:
     if not isinstance(values, ml_collections.ConfigDict):
         raise UserError(f"{path} must define get_config(objective), which returns a ConfigDict.")
     if objective and values.get("objective", {}).get("name") != objective:
-        raise UserError(f"{path} ignores the objective {objective}. Its get_config must pass it to base() or recipe().")
+        raise UserError(
+            f"{path} ignores the objective {objective}. Its get_config must pass it to base_config() or recipe()."
+        )
     return values

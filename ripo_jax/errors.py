@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Names a cause and its fix. The command line prints it without a traceback."""
 
 
+class Stuck(UserError):
+    """Training itself cannot go on, though nothing is wrong with the files or the machines."""
+
+
 class Stopped(Exception):
     """A signal, whose number is the argument, asked the run to end."""
 
@@ -18,7 +22,7 @@ class Stopped(Exception):
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`."""
     known = list(known)
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.75)
     hint = f" Did you mean {close[0]}?" if close else ""
     return UserError(f"Unknown {kind} {name!r}.{hint}\nKnown: {', '.join(known)}.")
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import os
 import types
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -40,6 +41,14 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     return cls(**{key: convert(value, hints[key], prefix + key) for key, value in values.items()})
 
 
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value of nested settings, under its dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
 def convert(value: Any, hint: Any, key: str) -> Any:
     """`value` as the type that `hint` describes."""
     options = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
@@ -53,6 +62,7 @@ def convert(value: Any, hint: Any, key: str) -> Any:
 
 def _cast(value: Any, hint: Any) -> Any:
     origin, args = get_origin(hint), get_args(hint)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if origin is Annotated:
         number = _cast(value, args[0])
         if math.isfinite(number) and args[1].holds(number):

@@ -54,6 +54,7 @@ def _chip(device: jax.Device) -> Chip:
 def named(text: str) -> Machines:
     """A TPU slice such as v5e:4x4 or v5p:2x2x2, or GPUs such as h100:16, which come in hosts of eight."""
     name, _, shape = text.lower().partition(":")
+    name = name.partition("-")[0] if not shape else name  # so that the cloud's v5e-64 is told the form
     if name not in _CHIPS:
         raise unknown("chip", name, _CHIPS)
     example = {"v4": "2x2x4", "v5p": "2x2x4", "v5e": "4x4", "v6e": "4x4"}.get(name, "8")

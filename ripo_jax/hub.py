@@ -1,8 +1,11 @@
-"""Files from a local folder or the Hugging Face Hub."""
+"""Files from a local folder or the Hugging Face Hub, and those of the model that is made on first use."""
 
 import contextlib
 import hashlib
 import json
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,10 @@ import huggingface_hub
 import huggingface_hub.utils
 from huggingface_hub import errors
 
+from ripo_jax import cache
 from ripo_jax.errors import UserError
+
+_MADE, _MADE_VERSION = "countdown_model", 1  # a change to `warm_start` needs a new version
 
 
 class ModelFiles:
@@ -20,9 +26,10 @@ class ModelFiles:
     def __init__(self, path: str, revision: str | None = None) -> None:
         self.path = path
         self.revision = revision
-        self._folder = Path(path).expanduser()
+        self._folder = cache.folder(path, str(_MADE_VERSION), _make) if path == _MADE else Path(path).expanduser()
         self._local = self._folder.is_dir()
-        self.location = str(self._folder.resolve()) if self._local else path  # valid from any working directory
+        # Valid from any working directory.
+        self.location = str(self._folder.resolve()) if self._local and path != _MADE else path
         if not self._local:
             with _explained(f"model.path={path} is not a folder, and the Hugging Face Hub did not supply it"):
                 config = huggingface_hub.hf_hub_download(path, "config.json", revision=revision)
@@ -79,6 +86,13 @@ def dataset_listing(repo: str) -> list[str]:
 def dataset_file(repo: str, name: str) -> Path:
     with _explained(f"Could not fetch {name} of the data set {repo} from the Hugging Face Hub"):
         return Path(huggingface_hub.hf_hub_download(repo, name, repo_type="dataset"))
+
+
+def _make(folder: Path) -> None:
+    """In a process of its own, on the CPU, whatever devices and hosts this one has."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
+    if subprocess.call([sys.executable, "-P", "-m", "ripo_jax.warm_start", folder], env=env, stdin=subprocess.DEVNULL):
+        raise UserError(f"Could not make {_MADE}. The cause is above.")
 
 
 def _status(error: BaseException | None) -> int | None:

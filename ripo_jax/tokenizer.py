@@ -54,6 +54,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._codec.decode(list(ids))
 
+    def response(self, ids: Sequence[int]) -> str:
+        """The text without its stop tokens."""
+        return self._codec.decode([i for i in ids if i not in self.stop_ids])
+
 
 class _Json:
     def __init__(self, path: Path) -> None:

@@ -23,7 +23,7 @@ state() { tpus queued-resources list --filter="name~/$NAME\$" --format="value(st
 launch() {
   tpus tpu-vm scp "$archive" "$NAME:ripo.tar" --worker=all &&
     everywhere 'mkdir -p ripo && tar -xf ripo.tar -C ripo && cd ripo && python3 -m pip install --quiet --target .uv uv &&
-      .uv/bin/uv venv --quiet --allow-existing --python 3.12 && .uv/bin/uv pip install --quiet -e . "jax[tpu]"' &&
+      .uv/bin/uv venv --quiet --allow-existing --python 3.12 && .uv/bin/uv pip install --quiet -e ".[tpu]"' &&
     # A launch that lost its connection may still hold the chips.
     everywhere 'pkill -f "^.venv/bin/python main.py"; while pgrep -f "^.venv/bin/python main.py"; do sleep 5; done' &&
     everywhere "cd ripo && .venv/bin/python main.py $(printf '%q ' "$@")"

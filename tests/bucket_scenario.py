@@ -19,9 +19,10 @@ import pytest
 import safetensors.numpy
 import tiny
 
-from ripo_jax import export, locks, storage
+from ripo_jax import locks, storage
 from ripo_jax.errors import UserError
 from ripo_jax.training import loop
+from ripo_jax.workflows import export
 
 # Without this client orbax asks the JSON API what kind of bucket it has, and not Google's gRPC endpoint.
 PREPARE = """
@@ -59,7 +60,7 @@ def training(server, model, folder):
     evaluated = {"task__eval": str(folder / "problems.jsonl"), "eval__samples": 1, "eval__every": 2}
     config = tiny.run_config(model, folder, steps=4, checkpoint__every=1, checkpoint__keep=1, **evaluated)
     with pytest.raises(UserError, match="Cannot use gs://absent/run"):
-        loop.train(config, "gs://absent/run", one)
+        loop.train(config, "gs://absent/run", devices=one)
 
     del os.environ["JAX_COMPILATION_CACHE_DIR"]
     code = PREPARE + processes.DIE_IN_SAVE.format(step=3)
@@ -71,7 +72,9 @@ def training(server, model, folder):
 
     assert saved() == ["2", "3", "3.unfinished"], saved()
     assert any(name.startswith("runs/a/xla/jit_decode") for name in server.objects)
-    assert tiny.timeless(loop.train(config, run, one)) == tiny.timeless(loop.train(config, folder / "local", one))
+    assert tiny.timeless(loop.train(config, run, devices=one)) == tiny.timeless(
+        loop.train(config, folder / "local", devices=one)
+    )
     assert saved() == ["4"], saved()
     assert [json.loads(line)["step"] for line in server.objects["runs/a/metrics.jsonl"][1].splitlines()] == [1, 2, 3, 4]
     assert server.objects["runs/a/rollouts/4.jsonl"][1] == (folder / "local/rollouts/4.jsonl").read_bytes()

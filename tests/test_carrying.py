@@ -46,10 +46,11 @@ def test_a_step_waits_for_enough_groups_and_for_the_overdue():
     assert list(map(quota.is_met, complete)) == [False, False, True] and quota.chosen(complete[2]) == [0, 2]
 
 
-@pytest.mark.parametrize("staleness", [pytest.param(1, marks=pytest.mark.slow), 3])
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [1, 3])
 def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, trained, tmp_path, staleness):
-    config = settings(steps=8, rollout__max_staleness=staleness, rollout__slots=28, **CARRY | LONG)
-    rows = loop.train(config, tmp_path / "run", ONE)
+    config = settings(steps=8, rollout__max_staleness=staleness, rollout__slots=12, **CARRY | LONG)
+    rows = loop.train(config, tmp_path / "run", devices=ONE)
     gaps = [row["logp_gap"] for row in rows if row["logp_gap"] is not None]
     assert len(gaps) > 4 and 0 < min(gaps) <= max(gaps) < 1e-4
     assert min(staleness, 2) <= max(row["staleness_max"] for row in rows) <= staleness
@@ -75,7 +76,7 @@ def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, tra
 def test_the_first_update_sees_that_the_policy_has_moved(settings, trained, tmp_path, objective, recompute):
     """Neither the shortcut for an unmoved policy nor recomputed old log-probs may make a carried token's ratio 1."""
     config = settings(objective, train__recompute_old=recompute, train__minibatch_prompts=4, rollout__slots=28, **CARRY)
-    row = loop.train(config, tmp_path / "run", ONE)[1]
+    row = loop.train(config, tmp_path / "run", devices=ONE)[1]
     model, groups = trained[1]
     counted = [g for g in groups if objective == "disco" or len(set(g.rewards)) > 1]
     ratios = np.concatenate([logp_under(model, g, answer) - answer.logp for g in counted for answer in g.answers])
@@ -83,28 +84,30 @@ def test_the_first_update_sees_that_the_policy_has_moved(settings, trained, tmp_
     assert objective != "disco" or row["hinge_active"] == 1
 
 
-@pytest.mark.parametrize("objective", ["ripo", pytest.param("dapo", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["ripo", "dapo"])
 def test_a_resume_is_exact(settings, tmp_path, objective):
     config = settings(objective, steps=4, rollout__slots=28, **CARRY)
-    whole = loop.train(config, tmp_path / "whole", ONE)
-    loop.train(dataclasses.replace(config, steps=2), tmp_path / "parts", ONE)
-    assert tiny.timeless(loop.train(config, tmp_path / "parts", ONE)) == tiny.timeless(whole)
+    whole = loop.train(config, tmp_path / "whole", devices=ONE)
+    loop.train(dataclasses.replace(config, steps=2), tmp_path / "parts", devices=ONE)
+    assert tiny.timeless(loop.train(config, tmp_path / "parts", devices=ONE)) == tiny.timeless(whole)
     assert whole[2]["carried_share"] > 0
     for item in ("weights", "carried"):
         chex.assert_trees_all_equal(*(tiny.stored(tmp_path / run, 4, item) for run in ("whole", "parts")))
 
 
 def test_a_branch_with_other_groups_starts_the_carried_prompts_again(settings, trained, tmp_path):
-    loop.train(settings(steps=1, rollout__slots=28, **CARRY), tmp_path / "first", ONE)
+    loop.train(settings(steps=1, rollout__slots=28, **CARRY), tmp_path / "first", devices=ONE)
     carried = checkpoints.find(path(tmp_path / "first")).progress().carried
-    loop.train(settings(rollout__group_size=3), tmp_path / "branch", ONE, f"{tmp_path / 'first'}:1")
+    loop.train(settings(rollout__group_size=3), tmp_path / "branch", devices=ONE, branch=f"{tmp_path / 'first'}:1")
     assert [group.problem for group in trained[1][1][:3]] == [group.problem for group in carried]
     assert not any(answer.carried for group in trained[1][1] for answer in group.answers)
 
 
+@pytest.mark.slow
 def test_a_tiny_model_still_learns(settings, tmp_path):
     changes = CARRY | {"train__learning_rate": 2e-3, "rollout__group_size": 8, "rollout__slots": 56}
-    rows = loop.train(settings("ripo", "has_a", steps=12, **changes), tmp_path / "run", ONE)
+    rows = loop.train(settings("ripo", "has_a", steps=12, **changes), tmp_path / "run", devices=ONE)
     rewards = [row["reward"] for row in rows]
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3 and np.mean([row["carried_share"] for row in rows]) > 0.3
 

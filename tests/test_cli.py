@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -7,9 +9,12 @@ import needs
 import pytest
 
 from ripo_jax import cli, config_files, hardware, objectives
+from ripo_jax.config import check
+from ripo_jax.errors import UserError
 from ripo_jax.models import weights
 
 
+@pytest.mark.slow
 def test_the_maths_recipe_trains_and_resumes_from_the_command_line(model_dir, tmp_path):
     (tmp_path / "sums.jsonl").write_text('{"prompt": "1+1", "answer": 2}\n')
     sizes = "rollout.prompts=2 rollout.max_prompt_tokens=8 rollout.max_new_tokens=4 train.minibatch_prompts=1"
@@ -38,6 +43,10 @@ def test_the_maths_recipe_trains_and_resumes_from_the_command_line(model_dir, tm
     [
         ("--config=configs/quikstart.py", "neither a file nor a bundled config"),
         ("--config=quickstart:dicso", "Did you mean disco"),
+        ("--config=quickstart:RIPO", "Did you mean ripo"),
+        ("--config.learning_rate=1", "Did you mean train.learning_rate"),
+        ("--config.train.steps=1", "Did you mean steps"),
+        ("--config.delta_low=1", "Did you mean objective.delta_low"),
         ("--config.train.learning_rat=1", "Did you mean train.learning_rate"),
         ("--config.trian.learning_rate=1", "Did you mean train"),
         ("--config.train=1", "train is a section"),
@@ -73,6 +82,28 @@ def test_a_mistake_is_explained_before_weights_load(argument, message, model_dir
     assert len(str(stop.value).splitlines()) <= 3 and not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--config=quickstart --steps=3", "train: error: unrecognized arguments: --steps=3. Any config key can be set"),
+        ("eval runs/first", "[--workdir WORKDIR]"),
+    ],
+)
+def test_a_stray_argument_gets_its_command_s_usage(words, message, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(words.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", ["completions", "prompts, completions", "source, solution, truth", "response"])
+def test_a_reward_with_other_arguments_shows_before_weights_load(arguments, model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(weights, "load")
+    (tmp_path / "own.py").write_text(f"def f({arguments}, **kwargs):\n    return 1")
+    with pytest.raises(SystemExit, match=rf"takes \({arguments}, kwargs\), but is called with \(response, problem\)"):
+        cli.main(["--config=quickstart", f"--config.model.path={model_dir}", "--config.task.reward=own.py:f"])
+
+
 def test_a_model_that_cannot_fit_is_refused(model_dir, monkeypatch):
     monkeypatch.setattr(hardware, "_chip", lambda device: hardware.Chip("small", "gpu", 50_000))
     with pytest.raises(SystemExit, match="Use model.lora_rank, or more devices"):
@@ -103,10 +134,10 @@ def test_a_fault_in_an_own_objective_shows_before_weights_load(source, message, 
 
 
 @pytest.mark.parametrize(
-    "recipe", ["quickstart", "ripo_qwen", "ripo_llama", "disco_r1", "ppo_gsm8k", "ripo_code", "ripo_search"]
+    "recipe", ["quickstart", "ripo_qwen", "ripo_llama", "disco_r1", "ppo_gsm8k", "ripo_code", "ripo_search", "study"]
 )
 def test_every_recipe_takes_every_objective(recipe):
-    assert [config_files.load(f"{recipe}:{name}", {}).objective["name"] for name in objectives.NAMES] == list(
+    assert [config_files.load_config(f"{recipe}:{name}", {}).objective["name"] for name in objectives.NAMES] == list(
         objectives.NAMES
     )
 
@@ -123,11 +154,13 @@ def test_every_recipe_takes_every_objective(recipe):
     ],
 )
 def test_each_paper_s_baselines_have_its_settings(spec, expected):
-    assert expected.items() <= config_files.load(spec, {}).objective.items()
+    assert expected.items() <= config_files.load_config(spec, {}).objective.items()
 
 
 def test_switching_a_part_off_drops_the_recipe_s_settings_for_it():
-    assert "overlong_buffer" not in config_files.load("disco_r1:dapo", {"objective.overlong_factor": "0"}).objective
+    assert (
+        "overlong_buffer" not in config_files.load_config("disco_r1:dapo", {"objective.overlong_factor": "0"}).objective
+    )
 
 
 def test_a_fault_in_a_config_file_names_its_line(tmp_path):
@@ -140,7 +173,7 @@ def test_a_fault_in_a_config_file_names_its_line(tmp_path):
     ("line", "message"), [("config.objective.name = objective", "cannot be changed"), ("", "ignores the objective")]
 )
 def test_one_objective_never_runs_under_another_s_name(line, message, tmp_path):
-    head = "from ripo_jax.config_files import recipe\ndef get_config(objective):\n    config = recipe('quickstart')"
+    head = "from ripo_jax import recipe\ndef get_config(objective):\n    config = recipe('quickstart')"
     (tmp_path / "mine.py").write_text(f"{head}\n    {line}\n    return config")
     with pytest.raises(SystemExit, match=message):
         cli.main([f"--config={tmp_path}/mine.py:grpo"])
@@ -151,17 +184,38 @@ def test_one_objective_never_runs_under_another_s_name(line, message, tmp_path):
     [
         ("grpo", {"clip": "dapo"}, (0.8, 1.28)),
         ("dcpo", {"clip": "fixed", "eps_high": "0.3"}, (0.8, 1.3)),
+        ("grpo", {"clip": "dapo", "eps_high": 0.2}, (0.8, 1.2)),
+        ("grpo", {"clip": "ripo"}, (1 - 0.05**0.5, 1 + 0.05**0.5)),
         ("gspo", {"clip": "dcpo"}, (0.8, 0.5 + 1.8**0.5 / 2)),
     ],
 )
 def test_another_clip_brings_its_own_eps(name, keys, bounds):
-    config = config_files.load(f"quickstart:{name}", {f"objective.{key}": value for key, value in keys.items()})
+    config = config_files.load_config(f"quickstart:{name}", {f"objective.{key}": value for key, value in keys.items()})
     assert [float(x) for x in objectives.make(**config.objective).bounds(0.0)] == pytest.approx(bounds)
+    for order in (list(keys), list(reversed(keys))):
+        in_a_file = config_files.recipe("quickstart", name).lock()
+        for key in order:
+            setattr(in_a_file.objective, key, keys[key])
+        assert check(in_a_file) == config
+
+
+def test_a_changed_copy_of_a_config_gets_its_objective_s_defaults():
+    config = config_files.load_config("quickstart:disco")
+    assert check(dataclasses.replace(config, objective={"name": "disco"})) == config
+    for objective, message in (({}, "objective.name is not set"), ("grpo", "objective is a section")):
+        with pytest.raises(UserError, match=message):
+            check(dataclasses.replace(config, objective=objective))
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--version"])
+    assert capsys.readouterr().out.strip() == importlib.metadata.version("ripo-jax")
 
 
 def test_overrides_take_the_type_of_their_key():
     texts = {"objective.name": "disco", "objective.tau": "5", "train.grad_clip": "None", "train.mask_truncated": "True"}
-    config = config_files.load("ripo_qwen", texts | {"task.instruction": "none", "steps": "1e3"})
+    config = config_files.load_config("ripo_qwen", texts | {"task.instruction": "none", "steps": "1e3"})
     assert (config.objective["tau"], config.train.grad_clip, config.train.mask_truncated) == (5.0, None, True)
     assert (config.task.instruction, config.steps) == ("none", 1000) and "delta_low" not in config.objective
 
@@ -175,7 +229,7 @@ def test_overrides_take_the_type_of_their_key():
     ],
 )
 def test_recipes_have_the_papers_settings(recipe, expected):
-    c = config_files.load(recipe, {})
+    c = config_files.load_config(recipe, {})
     train, rollout = c.train, c.rollout
     assert (
         c.objective["name"],

@@ -13,12 +13,13 @@ import scipy.stats
 import tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ripo_jax import cli, evaluate
+from ripo_jax import cli
 from ripo_jax.errors import Stopped, UserError
 from ripo_jax.evaluation import statistics, tables, text
 from ripo_jax.rollout.attempts import Attempter
 from ripo_jax.training import loop
 from ripo_jax.training.run_folder import RunFolder
+from ripo_jax.workflows import evaluate
 
 ONE = jax.devices()[:1]
 
@@ -79,8 +80,10 @@ def scalars(run, tag):
 
 def test_training_evaluates_keeps_every_sample_and_takes_the_same_course(evaluated, settings, tmp_path):
     run = tmp_path / "run"
-    metrics = loop.train(evaluated(), run, ONE)
-    assert tiny.timeless(metrics) == tiny.timeless(loop.train(evaluated(eval__every=0), tmp_path / "never", ONE))
+    metrics = loop.train(evaluated(), run, devices=ONE)
+    assert tiny.timeless(metrics) == tiny.timeless(
+        loop.train(evaluated(eval__every=0), tmp_path / "never", devices=ONE)
+    )
     chex.assert_trees_all_equal(tiny.stored(run, 3), tiny.stored(tmp_path / "never", 3))
     assert not (tmp_path / "never/eval.jsonl").exists()
 
@@ -102,7 +105,7 @@ def test_training_evaluates_keeps_every_sample_and_takes_the_same_course(evaluat
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(evaluated, tmp_path, monkeypatch):
     """The 13 problems take two rounds at each evaluation. The ninth round of all is the last evaluation's second."""
     run, config, attempt, asked = tmp_path / "run", evaluated(), Attempter.__call__, []
-    loop.train(config, tmp_path / "whole", ONE)
+    loop.train(config, tmp_path / "whole", devices=ONE)
 
     def count(self, model, prompts, *rest, **named):
         asked.append(len(prompts))
@@ -112,11 +115,11 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(evaluated, tmp_path,
 
     monkeypatch.setattr(Attempter, "__call__", count)
     with pytest.raises(Stopped):
-        loop.train(config, run, ONE)
+        loop.train(config, run, devices=ONE)
     assert {row["step"] for row in tiny.rows(run / "eval.jsonl")} == {0, 2}
     (partial,) = (run / "eval/3").glob("second*")
     partial.write_text(partial.read_text() + '{"problem": 5, "sample": 0}\n{"problem": 5, "sam')  # as a kill leaves it
-    loop.train(config, run, ONE)
+    loop.train(config, run, devices=ONE)
     assert asked[7:] == [8, 5, 5]
     assert samples_of(run) == samples_of(tmp_path / "whole")
     assert tiny.rows(run / "eval.jsonl") == tiny.rows(tmp_path / "whole/eval.jsonl")
@@ -124,19 +127,20 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(evaluated, tmp_path,
 
 def test_results_of_steps_that_run_again_are_set_aside(evaluated, tmp_path):
     run = tmp_path / "run"
-    first = loop.train(evaluated(eval__every=1), run, ONE)
+    first = loop.train(evaluated(eval__every=1), run, devices=ONE)
     (run / "checkpoints/3").rename(tmp_path / "lost")
-    loop.train(evaluated(eval__every=1, eval__samples=2, task__eval=f"{tmp_path}/first.jsonl"), run, ONE)
+    loop.train(evaluated(eval__every=1, eval__samples=2, task__eval=f"{tmp_path}/first.jsonl"), run, devices=ONE)
     assert [(row["step"], row["samples"]) for row in tiny.rows(run / "eval.jsonl")][-3:] == [(2, 4), (2, 2), (3, 2)]
     assert len(list(run.glob("superseded/*/eval/3/*"))) == 2 and len(list(run.glob("eval/3/*.jsonl"))) == 1
     assert scalars(run, "train/reward") == [(row["step"], row["reward"]) for row in first]
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_a_checkpoint_or_a_model_alone_gives_what_training_measured(rank, evaluated, tmp_path):
     changes = {"model__lora_rank": rank, "steps": 2, "train__learning_rate": 0.01}
-    loop.train(evaluated(**changes), tmp_path / "during", ONE)
-    loop.train(evaluated(eval__every=0, **changes), tmp_path / "after", ONE)
+    loop.train(evaluated(**changes), tmp_path / "during", devices=ONE)
+    loop.train(evaluated(eval__every=0, **changes), tmp_path / "after", devices=ONE)
     expected = tiny.rows(tmp_path / "during/eval.jsonl")
     assert expected[1]["length_mean"] != expected[3]["length_mean"]
     with RunFolder(tmp_path / "after", evaluated(**changes)):  # as if it were still training
@@ -147,7 +151,7 @@ def test_a_checkpoint_or_a_model_alone_gives_what_training_measured(rank, evalua
 
 def test_the_command(evaluated, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    loop.train(evaluated(steps=1, eval__every=0), "run", ONE)
+    loop.train(evaluated(steps=1, eval__every=0), "run", devices=ONE)
     for flags, message in (
         ([], "eval needs --workdir"),
         (["--workdir=run", "--step=4"], "no complete checkpoint of step 4"),
@@ -173,11 +177,11 @@ def test_weights_and_biases_gets_one_run_across_launches(settings, tmp_path, mon
     )
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(UserError, match="wandb is not installed"):
-        loop.train(settings(log__wandb_project="p"), tmp_path / "run", ONE)
+        loop.train(settings(log__wandb_project="p"), tmp_path / "run", devices=ONE)
     fake = types.SimpleNamespace(init=lambda **how: (opened.append(how), run)[1], __spec__="present")
     monkeypatch.setitem(sys.modules, "wandb", fake)
     for steps in (1, 2):
-        metrics = loop.train(settings(steps=steps, log__wandb_project="p"), tmp_path / "run", ONE)
+        metrics = loop.train(settings(steps=steps, log__wandb_project="p"), tmp_path / "run", devices=ONE)
     assert opened[0]["id"] == opened[1]["id"] and opened[1]["config"]["steps"] == 2 and logged[1::2] == ["end"] * 2
     assert [(row["step"], row["train/loss"]) for row in logged[::2]] == [(row["step"], row["loss"]) for row in metrics]
 

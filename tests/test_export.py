@@ -10,11 +10,12 @@ import safetensors.numpy
 import tiny
 import twins
 
-from ripo_jax import cli, config_files, export, storage
+from ripo_jax import cli, config_files, storage
 from ripo_jax.hub import ModelFiles
 from ripo_jax.tokenizer import Tokenizer
 from ripo_jax.training import checkpoints, loop
 from ripo_jax.training.setup import Setup
+from ripo_jax.workflows import export
 
 ONE = jax.devices()[:1]
 ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -44,9 +45,17 @@ def assert_transformers_gives_the_trained_logits(config, run, out, tolerance):
 def test_transformers_reads_the_export(rank, family, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "SHARD_BYTES", 20_000)
     config = tiny.run_config(tiny.write_model(tmp_path / "model", **family), tmp_path, model__lora_rank=rank)
-    loop.train(config, tmp_path / "run", ONE)
+    loop.train(config, tmp_path / "run", devices=ONE)
     export.export(tmp_path / "run", out := tmp_path / "out", dtype="float32")
     setup, _ = assert_transformers_gives_the_trained_logits(config, tmp_path / "run", out, 1e-4)
+    _, transformers = needs.oracle()
+    ours, original = (transformers.AutoConfig.from_pretrained(f).to_dict() for f in (out, tmp_path / "model"))
+    kept = [key for key in original if key.startswith(("rope", "tie", "eos"))]
+    assert len(kept) >= 3 and [ours[key] for key in kept] == [original[key] for key in kept]
+    assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [tiny.EOS, tiny.END]
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out)
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "ab+1"}], add_generation_prompt=True)["input_ids"]
+    assert ids == [tiny.TOKENS.index(t) for t in ("<s>", "ab", "+", "1", "=")] and tokenizer.eos_token_id == tiny.EOS
     shards = list(out.glob("*.safetensors"))
     assert len(shards) > 3 and all(shard.stat().st_size < 22_000 for shard in shards)
     assert Tokenizer(ModelFiles(str(out))).template.source == setup.tokenizer.template.source
@@ -61,8 +70,8 @@ def test_the_quickstart_s_model_exports(rank, tmp_path):
     keys |= {"rollout.prompts": 1, "rollout.group_size": 2, "rollout.max_new_tokens": 2, "train.minibatch_prompts": 1}
     keys |= {"train.microbatch_tokens": 32, "train.learning_rate": 1e-4, "task.train": tmp_path / "sum.jsonl"}
     (tmp_path / "sum.jsonl").write_text('{"prompt": "Compute 17 + 25.", "answer": 42}')
-    config = config_files.load("quickstart", {key: str(value) for key, value in keys.items()})
-    loop.train(config, tmp_path / "run", ONE)
+    config = config_files.load_config("quickstart", {key: str(value) for key, value in keys.items()})
+    loop.train(config, tmp_path / "run", devices=ONE)
     export.export(tmp_path / "run", tmp_path / "out", dtype="float32")
     assert_transformers_gives_the_trained_logits(config, tmp_path / "run", tmp_path / "out", 1e-3)
     chats = [
@@ -77,7 +86,7 @@ def test_the_command_picks_a_step_keeps_other_files_safe_and_finds_a_moved_model
     monkeypatch.chdir(tmp_path)
     model = tiny.write_model(tmp_path / "model")
     (model / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')  # so the run uses the plain format
-    loop.train(tiny.run_config("model", tmp_path, checkpoint__every=1), "run", ONE)
+    loop.train(tiny.run_config("model", tmp_path, checkpoint__every=1), "run", devices=ONE)
     monkeypatch.chdir(tmp_path / "run")
     for flags, message in (
         (["--workdir=.", "--out=../model"], "is not empty"),

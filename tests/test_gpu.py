@@ -46,7 +46,7 @@ def run(tmp_path):
     def train(name, *args, **changes):
         model = tiny.write_model(tmp_path / "model", model_type="qwen3", head_dim=128)
         config = tiny.run_config(model, tmp_path, *args, train__microbatch_tokens=128, **changes)
-        return loop.train(config, tmp_path / name, jax.devices()[:1])
+        return loop.train(config, tmp_path / name, devices=jax.devices()[:1])
 
     return train
 

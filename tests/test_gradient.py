@@ -88,7 +88,9 @@ def unsplit(objective, model, old, groups, mask_truncated=False):
     (old_logp, _), (ref_logp, _) = plain_scores(old, groups), plain_scores(shifted(old, -0.02), groups)
     (logp, entropy), pull_back = jax.vjp(lambda model: plain_scores(model, groups), model)
 
-    batch = objectives.Batch(old_logp, mask, np.array(REWARDS, "f"), ref_logp, max_len=LIMIT, **extras(old_logp))
+    batch = objectives.Batch(
+        old_logp, mask, np.array(REWARDS, "f"), ref_logp=ref_logp, max_len=LIMIT, **extras(old_logp)
+    )
 
     def loss(logp, entropy):
         return objective(logp, batch.replace(entropy=entropy))[0]
@@ -123,6 +125,8 @@ def assert_same_gradient(actual, expected):
     largest = max(float(jnp.abs(leaf).max()) for leaf in jax.tree.leaves(expected))
     assert largest > 1e-3
     chex.assert_trees_all_close(actual, jax.device_get(expected), atol=1e-5 * max(largest, 1), rtol=0)
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):  # small weights too
+        assert np.linalg.norm(ours - theirs) <= 1e-3 * np.linalg.norm(theirs) + 1e-6 * largest
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +169,7 @@ def test_a_call_for_each_layer_changes_nothing(case, remat, tied, tmp_path, monk
 
 @pytest.mark.parametrize("remat", ["off", "light"])
 def test_a_layer_keeps_no_copy_of_its_matrices(old, remat):
-    stack, row = layerwise._parts(old)[0], np.zeros((1, 5), np.int32)
+    stack, row = old.stack(), np.zeros((1, 5), np.int32)
     _, kept = layerwise._layer.eval_shape(
         old.arch, remat, stack, 0, np.zeros((1, 5, 32), "f"), rope(old.arch, row), row
     )
@@ -197,11 +201,11 @@ def test_adapters_get_the_gradient_that_the_chain_rule_gives_through_merged_weig
 
     def merged(adapters):
         products = {name: adapters[f"{name}_lora_b"] @ adapters[f"{name}_lora_a"] for name in MATRICES}
-        return {name: old.named_weights()[name] + 32 / 4 * product for name, product in products.items()}
+        return {name: old.weights[name] + 32 / 4 * product for name, product in products.items()}
 
     matrices, pull_back = jax.vjp(merged, adapters)
-    whole = unsplit(objective, old.replace(matrices), old, groups)[1]
-    grads, _ = accumulated(objective, Transformer(arch, old.named_weights() | adapters), old, groups, **how)
+    whole = unsplit(objective, old.updated(matrices), old, groups)[1]
+    grads, _ = accumulated(objective, Transformer(arch, old.weights | adapters), old, groups, **how)
     assert_same_gradient(grads, pull_back({name: whole[name] for name in MATRICES})[0])
 
 
@@ -234,8 +238,8 @@ def test_the_critic_starts_from_the_policy_and_gives_the_unsplit_gradient(old, m
     mesh, groups = tiny.mesh(1, 2, 2), sampled_by(old)
     critic = Critic(old.arch, mesh, Compute(), Packer(2, 80, 14, LIMIT), config.Train(), 0.2)
     start = critic.from_policy(tiny.load(model_dir, mesh), jax.random.key(0))
-    assert start.named_weights()["gate"].addressable_shards[0].data.shape == (2, 32, 16)
-    chex.assert_trees_all_equal(jax.device_get(start.layers.weights), jax.device_get(old.layers.weights))
+    assert start.weights["gate"].addressable_shards[0].data.shape == (2, 32, 16)
+    chex.assert_trees_all_equal(jax.device_get(start.stack()), jax.device_get(old.stack()))
 
     def plain_values(model):
         pairs = [(group.prompt, answer.tokens) for group in groups for answer in group.answers]
@@ -256,12 +260,12 @@ def test_with_every_answer_masked_the_gradient_is_zero(old):
     assert metrics["loss"] == 0 and not any(leaf.any() for leaf in jax.tree.leaves(grads))
 
 
+SHAPES = st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, LIMIT), min_size=3, max_size=3)), min_size=1)
+BACKENDS = st.sampled_from([backends.XLA, dataclasses.replace(backends.CUDNN, grain=32, answers_per_row=4)])
+
+
 @hypothesis.given(
-    shapes=st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, LIMIT), min_size=3, max_size=3)), min_size=1),
-    rows=st.integers(1, 4),
-    tokens=st.integers(1, 200),
-    attention=st.sampled_from([backends.XLA, dataclasses.replace(backends.CUDNN, grain=32, answers_per_row=4)]),
-    snug=st.booleans(),
+    shapes=SHAPES, rows=st.integers(1, 4), tokens=st.integers(1, 200), attention=BACKENDS, snug=st.booleans()
 )
 def test_packing_scores_each_sampled_token_once_in_its_own_context(shapes, rows, tokens, attention, snug):
     groups = make_groups(*zip(*shapes, strict=True), np.zeros((len(shapes), 3)))
@@ -286,6 +290,22 @@ def test_packing_scores_each_sampled_token_once_in_its_own_context(shapes, rows,
     assert sorted(seen) == [
         (q, g, t) for q, g in np.argwhere(wanted) for t in np.flatnonzero(groups[q].answers[g].sampled)
     ]
+
+
+@hypothesis.settings(max_examples=300)
+@hypothesis.given(shapes=SHAPES, length=st.integers(1, 200), attention=BACKENDS, snug=st.booleans())
+def test_rows_are_those_of_a_plain_first_fit(shapes, length, attention, snug):
+    prompts, lengths = zip(*shapes, strict=True)
+    groups, answers = make_groups(prompts, lengths, np.zeros((len(shapes), 3))), list(np.ndindex(len(shapes), 3))
+    rows = Packer(1, length, 30, LIMIT, attention, snug)._fill(groups, answers, length)
+    assert [row.answers for row in rows] == twins.first_fit(prompts, lengths, length, attention, snug)
+
+
+@pytest.mark.parametrize(("prompt", "second", "rows"), [(5, 16, 1), (5, 17, 2), (6, 16, 2)])
+def test_another_group_may_fill_a_row_to_its_last_token(prompt, second, rows):
+    """The first takes 10 + 34 of the 64 inputs."""
+    groups = make_groups([10, prompt], [[35], [second]], np.zeros((2, 1)))
+    assert len(Packer(1, 64, 30, LIMIT)._fill(groups, [(0, 0), (1, 0)], 64)) == rows
 
 
 def test_a_shared_prompt_is_packed_once():

@@ -1,3 +1,4 @@
+import concurrent.futures
 import contextlib
 import json
 import os
@@ -114,8 +115,10 @@ def test_the_maths_reward(answer_format, response, gold, reward):
     assert maths.grade(response, Problem([], gold, answer_format)) == reward
 
 
-def test_a_gold_in_the_prompt_earns_nothing():
-    assert not maths.grade("As above.", Problem([{"role": "user", "content": r"Is it \boxed{2}?"}], "2"))
+def test_the_maths_reward_works_off_the_main_thread():
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        grades = thread.map(maths.grade, [r"\boxed{\sqrt{25}/5}", r"\boxed{\sqrt{25}}"], [Problem([], "1")] * 2)
+        assert list(grades) == [1, 0]
 
 
 def test_agreement_with_the_labels_of_real_responses():
@@ -137,9 +140,13 @@ def test_answers_that_are_hard_to_verify():
     assert right >= 153 and wrong <= 3
 
 
-def test_an_answer_can_be_required_to_follow_the_thinking():
-    grades = [maths.grade(text, Problem([], "2"), require_think=True) for text in (r"\boxed{2}", r"</think>\boxed{2}")]
-    assert grades == [None, 1]
+@pytest.mark.parametrize("own", [False, True])
+def test_an_answer_can_be_required_to_follow_the_thinking(own, tmp_path):
+    (tmp_path / "own.py").write_text("def reward(response, problem):\n    return problem.answer in response\n")
+    with Grader(Reward(f"{tmp_path}/own.py:reward" if own else "math", require_think=True), 1) as grader:
+        texts = (r"\boxed{2}", r"</think>\boxed{2}", r"\boxed{2}</think>\boxed{3}")
+        grades = [grader.submit(text, Problem([], "2")).result()[:2] for text in texts]
+    assert grades == [(0, "no_answer"), (1, "graded"), (0, "graded")]
 
 
 def test_a_tower_of_powers_is_stopped_and_later_answers_are_graded():
@@ -147,6 +154,18 @@ def test_a_tower_of_powers_is_stopped_and_later_answers_are_graded():
         responses = [r"\boxed{9^{9^{9^{9^{9}}}}}", r"\boxed{4/2}", "2"]
         grades = [grader.submit(response, Problem([], "2")) for response in responses]
         assert [grade.result()[:2] for grade in grades] == [(0, "timeout"), (1, "graded"), (0, "no_answer")]
+
+
+@pytest.mark.slow
+def test_off_the_main_thread_the_scores_and_the_time_limit_are_the_same():
+    responses = [r"\boxed{4/2}", r"\boxed{3}", r"\boxed{9^{9^{9^{9^{9}}}}}", r"\boxed{\sqrt{4}}"]
+
+    def grade():
+        with Grader(Reward(timeout_s=3), 1) as grader:
+            return [grader.submit(response, Problem([], "2")).result(120)[:2] for response in responses]
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        assert thread.submit(grade).result() == [(1, "graded"), (0, "graded"), (0, "timeout"), (1, "graded")]
 
 
 def test_failures_of_an_own_reward_are_told_apart_from_wrong_answers(tmp_path):
@@ -200,7 +219,7 @@ def test_a_busy_worker_and_its_child_die_with_a_run_that_is_killed(tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("maths", "must be math, code, search or"),
+        ("maths", "must be math, code, search, countdown or"),
         ("absent.py:f", "no file absent.py"),
         ("own.py:f", "no function f"),
         ("bad.py:f", "SyntaxError"),

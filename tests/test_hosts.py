@@ -11,8 +11,9 @@ import pytest
 import safetensors.numpy
 import tiny
 
-from ripo_jax import evaluate, export, hosts
+from ripo_jax import hosts
 from ripo_jax.training import loop
+from ripo_jax.workflows import evaluate, export
 
 TWO = {"hosts": 2, "devices": 2}
 
@@ -70,6 +71,44 @@ def test_two_hosts_outlive_a_preemption_and_a_kill_and_agree_with_one(model_dir,
     assert abs(ours["model.norm.weight"] - start["model.norm.weight"]).max() > 1e-4
 
 
+STUCK_REWARD = """
+import pathlib, time
+
+def stuck(response, problem):
+    here = pathlib.Path(__file__).parent
+    if problem.answer == "evaluated" and (here / "trap").exists() and (here / "two/rollouts/1.jsonl").exists():
+        (here / "caught").touch()
+        time.sleep(3600)
+    return len(response) % 2
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_stop_within_an_evaluation_and_then_count_each_of_three_problems_once(settings, tmp_path):
+    """The reward hangs in the evaluation after step 1, so the hosts end only if they do not wait for it."""
+    (tmp_path / "stuck.py").write_text(STUCK_REWARD)
+    (tmp_path / "three.jsonl").write_text("\n".join(json.dumps({"prompt": p, "answer": "evaluated"}) for p in "123"))
+    keys = {"task__reward": f"{tmp_path}/stuck.py:stuck", "task__timeout_s": 3600, "eval__samples": 1}
+    config = settings(steps=1, task__eval=str(tmp_path / "three.jsonl"), **keys)
+    flag, run = processes.config_flag(config, tmp_path), tmp_path / "two"
+
+    with processes.held(tmp_path, run, 1, flag, hosts=2) as running:
+        running[1].send_signal(signal.SIGTERM)
+        for process in running:
+            process.ends_with(143)
+    assert [row["step"] for row in tiny.rows(run / "eval.jsonl")] == [0]
+
+    with processes.launched(tmp_path, flag, f"--workdir={run}", hosts=2) as (first, second):
+        assert "Resuming after step 1" in first.ends_with(0)
+        second.ends_with(0)
+    rows = tiny.rows(run / "eval.jsonl")
+    assert [(row["step"], row["problems"]) for row in rows] == [(0, 3), (1, 3)]
+    for row in rows:
+        samples = tiny.rows(run / row["file"])
+        assert [sample["prompt"] for sample in samples] == ["<s>1=", "<s>2=", "<s>3="]
+        assert row["avg"] == pytest.approx(sum(len(sample["response"]) % 2 for sample in samples) / 3)
+
+
 MISTAKES = """
 import json, jax
 from ripo_jax import config_files, hosts
@@ -88,12 +127,13 @@ for workdir, keys in [
     (shared, {{"steps": "3"}}),
 ]:
     try:
-        print("Outcome", json.dumps(len(loop.train(config_files.load({config!r}, keys), workdir))))
+        print("Outcome", json.dumps(len(loop.train(config_files.load_config({config!r}, keys), workdir))))
     except UserError as error:
         print("Outcome", json.dumps(str(error)))
 """
 
 
+@pytest.mark.slow
 def test_under_slurm_one_host_s_mistake_stops_both_and_an_idle_host_holds_no_one_up(settings, tmp_path):
     config = processes.config_flag(
         settings(

@@ -208,7 +208,7 @@ def test_known_sources_of_code_and_questions_fetch_only_their_own_file(python, t
     code = """
 from ripo_jax.tasks import catalogue, sources
 for name, known in catalogue.KNOWN.items():
-    if known.task != "math":
+    if known.task in ("code", "search"):
         [ours], [own] = (sources.load(name, sources.Layout(task=task)).problems for task in (known.task, "my.py:f"))
         print(name, name in ours.prompt.split(), bool(ours.answer), ours == own)
 """

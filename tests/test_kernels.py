@@ -1,6 +1,7 @@
 """Blockwise attention, the chunked head and the few-rows product, against their plain forms."""
 
 import json
+import weakref
 
 import chex
 import jax
@@ -54,6 +55,21 @@ def test_the_head_by_blocks_of_the_vocabulary_matches_the_plain_one(monkeypatch)
     d_hidden, d_matrix = fast.gradient(*cotangents, jnp.ones_like(matrix))
     found = ((fast.logp, fast.entropy), (d_hidden, d_matrix - 1))
     chex.assert_trees_all_close(found, (scores, pull_back(cotangents)), atol=5e-5)
+
+
+def test_the_head_by_blocks_keeps_few_of_a_long_row_s_logits(monkeypatch):
+    """All of them are 9.3 GiB. Only the blocks' shapes are worked out."""
+    block, alive = head_blocks._block, weakref.WeakSet()
+
+    class Logits:
+        def __init__(self, *inputs):
+            self.size = block.eval_shape(*inputs)[0].size
+            alive.add(self)
+
+    monkeypatch.setattr(head_blocks, "_block", lambda *inputs: (Logits(*inputs), jnp.zeros((3, 1))))
+    inputs = jnp.zeros((16_384, 2)), jnp.zeros((151_936, 2)), jnp.zeros(16_384, int)
+    scoring = head_blocks.Scoring(head.Distribution(151_669), *inputs, keep=True)
+    assert 0 < 4 * sum(logits.size for logits in alive) < 2**30, scoring
 
 
 @pytest.mark.parametrize(("chunk", "count"), [(4, 12), (12, 12), (4, 8)])

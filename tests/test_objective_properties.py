@@ -34,7 +34,13 @@ def random_batch(seed):
     old, noise = -rng.exponential(2, SHAPE).astype("f"), 0.3 * rng.normal(size=(2, *SHAPE)).astype("f")
     mask = (rng.random(SHAPE) < 0.7) | (np.arange(5) == 2)
     return old + noise[0], objectives.Batch(
-        old, mask, rng.integers(2, size=SHAPE[:2]).astype("f"), old + noise[1], entropy=-old, values=noise[1], max_len=6
+        old,
+        mask,
+        rng.integers(2, size=SHAPE[:2]).astype("f"),
+        ref_logp=old + noise[1],
+        entropy=-old,
+        values=noise[1],
+        max_len=6,
     )
 
 

@@ -48,6 +48,14 @@ def test_equal_rewards_give_advantages_of_exactly_zero(rewards, dtype):
     assert not advantages.group_std(jnp.array(rewards, dtype), jnp.ones(len(rewards), bool)).any()
 
 
+@pytest.mark.parametrize("advantage", ["group_std", "group_centred", "smoothed", "balanced"])
+@pytest.mark.parametrize("size", [1, 16])
+def test_every_group_advantage_is_exactly_zero_for_equal_rewards_when_compiled(advantage, size):
+    rewards = np.repeat(np.array([[0], [1], [0.7], [0.1]], "f"), size, axis=1)
+    batch = batch_of(-np.ones((4, size, 2), "f"), rewards)
+    assert not jax.jit(objectives.make("grpo", advantage=advantage).prepare)(batch).advantages.any()
+
+
 @pytest.mark.parametrize("name", ["disco", "disco_b"])
 def test_uniform_groups_add_nothing_to_disco(name):
     old = -np.random.default_rng(0).random((2, 3, 4))

@@ -61,6 +61,7 @@ def test_8b_fits_one_gpu_only_with_lora(plan, capsys):
     [
         ("--devices=v6e:16x16", "too few for the 256 devices(.|\n)*Suggested: --config.mesh.tensor=(8|16)"),
         ("--devices=v5:4x4", "Did you mean v5"),
+        ("--devices=v5e-64", "as in v5e:4x4"),
         ("--devices=v5p:4x4", "as in v5p:2x2x4"),
         ("--devices=v5e:999x999", "at most"),
         ("--topology=h100:8", "TPUs only"),

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 import tiny
 import twins
@@ -123,6 +124,14 @@ def test_on_an_accelerator_the_cache_takes_what_the_weights_leave(model):
 def test_an_overlong_prompt_is_refused(model):
     with pytest.raises(ValueError, match="31 tokens"):
         sampler(model.arch).generate(model, [[3] * 31], 1, LIMIT, jax.random.key(0))
+
+
+def test_every_token_is_drawn_as_often_as_its_probability_says():
+    logits = np.random.default_rng(0).normal(size=600).astype(np.float32)
+    draw = jax.jit(jax.vmap(Sampling(600, ()).draw, (None, 0)))
+    drawn = draw(logits, jax.random.split(jax.random.key(0), 60_000))[0]
+    expected = 60_000 * scipy.special.softmax(logits.astype(float))
+    assert scipy.stats.chisquare(np.bincount(drawn, minlength=600), expected).pvalue > 0.001
 
 
 @pytest.mark.parametrize(

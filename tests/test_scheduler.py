@@ -88,3 +88,18 @@ def test_a_free_slot_is_refilled_while_a_long_answer_goes_on():
 
 def test_answers_are_paused_when_pages_run_out():
     assert simulate([(2, [20] * 4)], 4, 2, 4, 2)["pauses"] > 0
+
+
+def test_filling_the_slots_looks_at_each_answer_only_a_few_times(monkeypatch):
+    looks, budget = [], Scheduler.budget
+    monkeypatch.setattr(Scheduler, "budget", lambda self, draft: looks.append(draft) or budget(self, draft))
+    scheduler = Scheduler(collections.deque([Draft(Prompt([1]), i, 50)] for i in range(300)), 300, 1000, 4, 2)
+    scheduler.plan()
+    assert len(scheduler.running) == 300 and len(looks) <= 3 * 300
+
+
+def test_each_running_answer_keeps_a_spare_page_from_newcomers():
+    """Ten pages beside page 0: five answers take one each, and a sixth would leave four for five."""
+    scheduler = Scheduler(collections.deque([Draft(Prompt([1]), i, 50)] for i in range(9)), 9, 11, 4, 2)
+    scheduler.plan()
+    assert len(scheduler.running) == 5

@@ -390,6 +390,7 @@ def test_a_passage_stays_text_in_an_episode(corpus, tmp_path):
         assert write("<answer>fish</answer>") == "ended" and draft.finished
 
 
+@pytest.mark.slow
 def test_a_server_that_stays_down_stops_a_run_that_can_resume(server, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(tags, "last", lambda tag, _: "query" if tag == "search" else None)  # every turn searches
     run = settings(tool__name="search", tool__turn_tokens=3, search__url=server.url, search__retries=1)
@@ -401,7 +402,7 @@ def test_a_server_that_stays_down_stops_a_run_that_can_resume(server, settings, 
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="503"):
         patch.setattr(Updater, "update", then_fail)
-        loop.train(run, tmp_path / "run", jax.devices()[:1])
+        loop.train(run, tmp_path / "run", devices=jax.devices()[:1])
     assert checkpoints.steps(tmp_path / "run/checkpoints") == [1]
     server.plan.clear()
-    assert [row["step"] for row in loop.train(run, tmp_path / "run", jax.devices()[:1])] == [1, 2]
+    assert [row["step"] for row in loop.train(run, tmp_path / "run", devices=jax.devices()[:1])] == [1, 2]

@@ -60,6 +60,15 @@ def test_size_and_stop_ids(model_dir):
     assert (tokenizer.size, tokenizer.stop_ids) == (tiny.VOCAB, (tiny.EOS, tiny.END))
 
 
+def test_tokens_added_beyond_the_vocabulary_are_not_spare(tmp_path):
+    path = str(tiny.write_model(tmp_path) / "tokenizer.json")
+    raw = tokenizers.Tokenizer.from_file(path)
+    raw.add_special_tokens(["<think>", "</think>"])
+    raw.save(path)
+    tokenizer = Tokenizer(ModelFiles(str(tmp_path)))
+    assert tokenizer.size == tiny.VOCAB + 2 and tokenizer.decode([tiny.VOCAB + 1]) == "</think>"
+
+
 def test_sentencepiece_with_added_tokens(tmp_path):
     proto = io.BytesIO()
     text = [f"the sum of {i} and {i + 1}" for i in range(50)]

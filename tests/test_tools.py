@@ -201,7 +201,7 @@ def test_a_function_is_called_by_its_name_and_its_faults_are_replies(tools):
 )
 def test_a_bad_tool_is_refused_at_the_start(settings, tools, tmp_path, name, message):
     with pytest.raises(UserError, match=message):
-        loop.train(settings(tool__name=name.format(tools)), tmp_path / "run", ONE)
+        loop.train(settings(tool__name=name.format(tools)), tmp_path / "run", devices=ONE)
     assert not (tmp_path / "run").exists()
 
 
@@ -211,7 +211,7 @@ def test_the_trainer_scores_what_the_sampler_drew_and_the_reward_reads_only_that
         objective, tool__name=f"{tools}:Broken", task__eval=str(tmp_path / "problems.jsonl"), eval__samples=1
     )
     run = dataclasses.replace(run, tool=dataclasses.replace(run.tool, reply_tokens=3))
-    for step, row in enumerate(loop.train(run, tmp_path / "run", ONE), 1):
+    for step, row in enumerate(loop.train(run, tmp_path / "run", devices=ONE), 1):
         records = tiny.rollouts(tmp_path / "run", step)
         assert row["logp_gap"] < 1e-4 and row["grad_norm"] > 0
         assert row["tool_errors"] >= row["tool_calls"] * len(records) > 0
@@ -221,6 +221,7 @@ def test_the_trainer_scores_what_the_sampler_drew_and_the_reward_reads_only_that
     assert tiny.rows(tmp_path / "run/eval.jsonl")[0]["settings"]["tool.reply_tokens"] == 3
 
 
+@pytest.mark.slow
 def test_a_tiny_model_learns_to_call_a_tool_whose_reply_it_needs(tools, tmp_path):
     """The ten problems have one prompt, so no policy can score above 1/10 without the tool.
 
@@ -235,6 +236,6 @@ def test_a_tiny_model_learns_to_call_a_tool_whose_reply_it_needs(tools, tmp_path
     changes |= {"task__train": str(tmp_path / "secrets.jsonl"), "task__reward": f"{tools}:last_digit"}
     changes |= {"train__minibatch_prompts": 10, "train__microbatch_tokens": 256, "train__learning_rate": 5e-3}
     run = tiny.run_config(model, tmp_path, tool__name=f"{tools}:Secret", rollout__slots=240, **changes)
-    rows = loop.train(run, tmp_path / "run", ONE)
+    rows = loop.train(run, tmp_path / "run", devices=ONE)
     assert rows[0]["tool_calls"] < 0.2 and rows[-1]["tool_calls"] > 0.8 and rows[-1]["reward"] > 0.6
     assert max(row["logp_gap"] for row in rows) < 1e-4

@@ -113,7 +113,7 @@ def test_sharded_bfloat16_files_load_into_float32_shards(tmp_path):
         safetensors.numpy.save_file({name: x for name, x in tensors.items() if where[name] == file}, tmp_path / file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
 
-    loaded = tiny.load(tmp_path, tiny.mesh(fsdp=2, tensor=2)).named_weights()
+    loaded = tiny.load(tmp_path, tiny.mesh(fsdp=2, tensor=2)).weights
     chex.assert_type(list(loaded.values()), jnp.float32)
     assert "head" not in loaded
     assert loaded["gate"].addressable_shards[0].data.shape == (2, 32, 16)
@@ -122,7 +122,7 @@ def test_sharded_bfloat16_files_load_into_float32_shards(tmp_path):
 
 
 def test_heads_that_the_mesh_does_not_divide_are_replicated(model_dir):
-    loaded = tiny.load(model_dir, tiny.mesh(tensor=4)).named_weights()
+    loaded = tiny.load(model_dir, tiny.mesh(tensor=4)).weights
     assert [loaded[name].addressable_shards[0].data.shape for name in "qk"] == [(2, 8, 32), (2, 16, 32)]
 
 
@@ -148,7 +148,7 @@ def test_a_tied_head_may_be_stored_twice(tmp_path):
     tensors = tiny.random_tensors(tiny.CONFIG)
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
     safetensors.numpy.save_file(tensors, tiny.write_model(tmp_path) / "model.safetensors")
-    assert tiny.load(tmp_path).head is None
+    assert "head" not in tiny.load(tmp_path).weights
 
 
 def test_a_cut_off_download_is_named(tmp_path):

@@ -32,3 +32,29 @@ def scores(model, tokens, source, temperature=1.0):
     rows = jnp.arange(len(tokens))[:, None]
     logp = jax.nn.log_softmax(logits(model, tokens)[rows, source, : tiny.VOCAB] / temperature)
     return jnp.take_along_axis(logp, tokens[rows, source + 1, None], -1)[..., 0], -(jnp.exp(logp) * logp).sum(-1)
+
+
+def first_fit(prompts, lengths, length, attention, snug):
+    """The packer's rows, as lists of (group, answer), by trying every row and counting its tokens anew."""
+
+    def tokens(row):
+        starts = {q for q, _ in row} if attention.shares_prompts else [q for q, _ in row]
+        targets = sum(lengths[q][g] for q, g in row)
+        return sum(prompts[q] for q in starts) + targets - len(row), targets
+
+    rows = []
+    for q in sorted(range(len(prompts)), key=lambda q: -max(lengths[q])):
+        waiting, own = sorted(range(len(lengths[q])), key=lambda g: -lengths[q][g]), []
+        while waiting:
+            answer = q, waiting.pop(0)
+            for row in own + rows:
+                inputs, targets = tokens([*row, answer])
+                rest = sum(lengths[q][g] - 1 for g in waiting) if snug and row not in own else 0
+                if max(inputs + rest, targets) <= length and len(row) != attention.answers_per_row:
+                    break
+            else:
+                rows.append(row := [])
+            row.append(answer)
+            if row not in own:
+                own.append(row)
+    return rows

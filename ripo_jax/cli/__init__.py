@@ -1,30 +1,38 @@
 """The command line. JAX is imported only once the arguments are read, so that --help answers at once."""
 
+import contextlib
 import importlib
 import logging
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ripo_jax import allocator
 from ripo_jax.cli import arguments
 from ripo_jax.errors import Stopped, UserError
 
-_MODULES = {"data": "data_commands", "grade": "data_commands", "report": "report_command"}
+_MODULES = {"data": "data_commands", "grade": "data_commands", "report": "report_command", "sweep": "sweep_command"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = arguments.parse(sys.argv[1:] if argv is None else argv)
+    if given.command in ("train", "sweep", "eval"):
+        allocator.keep_freed_memory()
+    with reporting():
+        module = importlib.import_module(f"ripo_jax.cli.{_MODULES.get(given.command, 'commands')}")
+        getattr(module, given.command)(given)
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Sends progress to standard error, and ends the process with a message if the block fails."""
     logger = logging.getLogger("ripo_jax")
     logger.setLevel(logging.INFO)
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
-    if given.command in ("train", "eval"):
-        allocator.keep_freed_memory()
     try:
-        module = importlib.import_module(f"ripo_jax.cli.{_MODULES.get(given.command, 'commands')}")
-        getattr(module, given.command)(given)
+        yield
     except UserError as error:
         _leave(error, f"Error: {error}")
     except Stopped as stop:

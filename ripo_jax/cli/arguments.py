@@ -4,8 +4,11 @@ import argparse
 import re
 from collections.abc import Sequence
 
+from ripo_jax.version import __version__
+
 _COMMANDS = {
     "train": "train a model, or resume a run; the default",
+    "sweep": "train a config under several objectives, settings and seeds, and compare them in one report",
     "eval": "measure avg@k and pass@k of a checkpoint, or of the config's model",
     "report": "write one HTML file that shows and compares runs",
     "data": "show what a source holds; loads no weights",
@@ -24,27 +27,37 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         description="Trains a language model by reinforcement learning with verifiable rewards.",
         epilog=f"COMMAND --help lists a command's flags. {_OVERRIDES}",
     )
+    top.add_argument("--version", action="version", version=__version__)
     commands = top.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND", prog=top.prog)
     parsers = {
         name: commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in _COMMANDS.items()
     }
     keys = sorted({argument.partition("=")[0] for argument in argv if argument.startswith("--config.")})
-    for name in ("train", "plan", "check", "eval", "data", "grade"):
-        _config_flags(parsers[name], keys, required=name in ("train", "plan", "check"))
-    for name in ("train", "eval", "export", "check"):
+    for name in ("train", "sweep", "plan", "check", "eval", "data", "grade"):
+        _config_flags(parsers[name], keys, required=name in ("train", "sweep", "plan", "check"))
+    for name in ("train", "sweep", "eval", "export", "check"):
         _host_flags(parsers[name])
 
     add = parsers["train"].add_argument
     add("--workdir", help="the run's folder, local or gs://; by default under runs/. A run that is there is resumed")
     add("--from", dest="branch", metavar="RUN:STEP", help="start from that checkpoint, with changed settings")
 
+    add = parsers["sweep"].add_argument
+    add("--workdir", required=True, help="for the runs and the report, local or gs://. Runs that are there go on")
+    add("--objectives", default="", metavar="A,B", help="names or file.py:function; the first is the baseline")
+    add("--seeds", type=int, default=1, metavar="N", help="how many, from the config's seed up; by default 1")
+    add("--grid", action="append", default=[], metavar="KEY=A,B", help="try each value; several grids multiply")
+    add("--variant", action="append", default=[], metavar="'KEY=A KEY=B'", help="keys set together; repeat for others")
+    add("--pass-at", type=int, metavar="K", help="also evaluate each run's last step with K samples")
+    add("--list", action="store_true", help="only check the configs, and list the runs")
+
     add = parsers["eval"].add_argument
     add("--workdir", help="a run's folder; its own config serves if --config is not given")
     add("--step", type=int, help="by default the newest checkpoint; 0 is the model that the run began from")
 
     add = parsers["report"].add_argument
-    add("runs", nargs="+", metavar="RUN", help="a run's folder, finished or in progress")
+    add("runs", nargs="+", metavar="RUN", help="a run's folder or a sweep's, finished or in progress")
     add("--out", default="report.html", help="by default %(default)s")
     add("--paper", metavar="DIR", help="also write the table as CSV and LaTeX, and the plots as vector files")
 
@@ -69,8 +82,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     parsers["check"].add_argument("--workdir", required=True, help="where runs will go; it gets a temporary folder")
 
-    implied = argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help")
-    given = top.parse_args(["train", *argv] if implied else argv or ["--help"])
+    implied = argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")
+    given, left = top.parse_known_args(["train", *argv] if implied else argv or ["--help"])
+    if left:
+        hint = f". {_OVERRIDES}" if "config" in given and "=" in left[0] else ""
+        parsers[given.command].error(f"unrecognized arguments: {' '.join(left)}{hint}")
     _check_hosts(given, parsers[given.command])
     given.overrides = {key.removeprefix("--config."): getattr(given, key) for key in keys}
     return given

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from ripo_jax import config, config_files, hardware, hosts, records, storage
+from ripo_jax import cache, config, config_files, hardware, hosts, records, storage
 from ripo_jax.errors import UserError
 from ripo_jax.evaluation import text
 
@@ -28,13 +28,13 @@ def train(given: Namespace) -> None:
     with logging_redirect_tqdm([logging.getLogger("ripo_jax")]):
         metrics = loop.train(checked, workdir, branch=given.branch)
     if last := [row["reward"] for row in metrics[-5:]]:
-        _say(
+        say(
             f"Mean reward: {metrics[0]['reward']:.3f} at step {metrics[0]['step']}, {statistics.fmean(last):.3f} over "
             f"the last {len(last)} of {metrics[-1]['step']} steps."
         )
     if hosts.is_leader() and (table := text.training(records.read_rows(storage.path(workdir) / "eval.jsonl"))):
-        _say(table)
-    _say(f"Run folder: {workdir}")
+        say(table)
+    say(f"Run folder: {workdir}")
 
 
 def eval(given: Namespace) -> None:
@@ -43,12 +43,12 @@ def eval(given: Namespace) -> None:
     if given.step is not None and (given.step < 0 or not given.workdir):
         raise UserError("--step counts from 0, and needs --workdir=RUN.")
     checked = _start(given)
-    from ripo_jax import evaluate
+    from ripo_jax.workflows import evaluate
 
     name = re.sub(r"[^\w.-]+", "_", Path(checked.model.path).name)
     workdir = given.workdir or f"runs/eval-{name}-{config.digest(checked)}"
-    rows = evaluate.evaluate(checked, workdir, given.step)
-    _say(f"{text.one_step(rows)}\nSamples: {workdir}/eval/{rows[0]['step']}")
+    rows = evaluate.evaluate(checked, workdir, step=given.step if given.workdir else 0)
+    say(f"{text.one_step(rows)}\nSamples: {workdir}/eval/{rows[0]['step']}")
 
 
 def export(given: Namespace) -> None:
@@ -56,7 +56,7 @@ def export(given: Namespace) -> None:
         print("Process 0 writes the export.", file=sys.stderr)
         return
     jax.config.update("jax_platforms", "cpu")
-    from ripo_jax import export
+    from ripo_jax.workflows import export
 
     step = export.export(given.workdir, given.out, given.step, given.dtype, given.model)
     print(f"Exported step {step} to {given.out}.")
@@ -68,47 +68,53 @@ def plan(given: Namespace) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(hardware.GPU_MEMORY_SHARE))
     from ripo_jax.planning import estimate, report
 
-    checked = config_files.load(given.config, given.overrides)
+    checked = config_files.load_config(given.config, given.overrides)
     figures = estimate.plan(checked, given.devices or given.topology, given.median_tokens, bool(given.topology))
     print(json.dumps(figures, indent=2) if given.json else report.text(figures))
 
 
 def check(given: Namespace) -> None:
     checked = _start(given)
-    from ripo_jax import checkup
+    from ripo_jax.workflows import checkup
 
     passed = True
     for line, good in checkup.run(checked, given.workdir):
-        _say(f"{'ok    ' if good else 'FAILED'}  {line}")
+        say(f"{'ok    ' if good else 'FAILED'}  {line}")
         passed &= good
     sys.exit(0 if passed else 1)
 
 
-def _start(given: Namespace) -> config.Config:
-    """Joins the other hosts, which must come before anything that touches a device. A config may do that."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(hardware.GPU_MEMORY_SHARE))
+def use_compilation_cache(workdir: str = "") -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         # Machines that write to a bucket may be replaced, and their disks with them.
-        in_bucket = given.command == "train" and (given.workdir or "").startswith("gs://")
-        cache = f"{given.workdir.rstrip('/')}/xla" if in_bucket else str(home / "ripo_jax" / "xla")
-        jax.config.update("jax_compilation_cache_dir", cache)
+        folder = f"{workdir.rstrip('/')}/xla" if workdir.startswith("gs://") else str(cache.home() / "xla")
+        jax.config.update("jax_compilation_cache_dir", folder)
     if "://" in jax.config.values["jax_compilation_cache_dir"]:  # XLA would put its own there too, and cannot
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def join_hosts(given: Namespace) -> None:
+    """It must come before anything that touches a device. A config may do that."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(hardware.GPU_MEMORY_SHARE))
+    use_compilation_cache(given.workdir or "" if given.command in ("train", "sweep") else "")
     hosts.join(given.coordinator, given.processes, given.process_id)
     if not hosts.is_leader():
         logging.getLogger("ripo_jax").setLevel(logging.ERROR)
+
+
+def _start(given: Namespace) -> config.Config:
+    join_hosts(given)
     with hosts.together():
         if given.config:
-            return config_files.load(given.config, given.overrides)
+            return config_files.load_config(given.config, given.overrides)
         # The sizes that the run was given were for its machines, which need not be these.
         sizes = {f"rollout.{key}": "none" for key in ("slots", "tensor", "cache_tokens")} | {
             "rollout.attention": "auto"
         }
         stored = records.read_record(storage.path(given.workdir))["config"]
-        return config_files.overridden(stored, sizes | given.overrides)
+        return config.stored(config_files.overridden(stored, sizes | given.overrides))
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
     if hosts.is_leader():
         print(line, flush=True)

@@ -87,7 +87,7 @@ def _config(given: Namespace) -> "Config | None":
     from ripo_jax import config, config_files
 
     if given.config:
-        return config_files.load(given.config, given.overrides)
+        return config_files.load_config(given.config, given.overrides)
     sections: dict[str, dict[str, str]] = {name: {} for name in _SECTIONS}
     for key, text in given.overrides.items():
         section, _, field = key.partition(".")
@@ -127,7 +127,7 @@ def _summary(name: str, source: sources.Source, task: str, config: "Config | Non
     if task == "code":
         counts = [len(cases.parse(str(problem.answer))) for problem in problems]
         yield f"Tests:           median {statistics.median(counts):g}, most {max(counts)}"
-    elif task != "search":
+    elif task not in ("search", "countdown"):
         yield f"Answer format:   {', '.join(dict.fromkeys(problem.answer_format for problem in problems))}"
     yield f"Other columns:   {', '.join(first.extra) or 'none'}"
 

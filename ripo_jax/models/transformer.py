@@ -4,12 +4,12 @@ Axes: B rows, T tokens, E embedding, H query heads, K key/value heads, D head si
 Matrices are [out, in], as Hugging Face stores them. Layers are stacked on a leading axis.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import linen, struct
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
@@ -33,10 +33,8 @@ def is_trained(arch: Architecture, name: str) -> bool:
     return not arch.lora_rank or "_lora_" in name or (arch.critic and name == "head")
 
 
-class Layer(nnx.Module):
-    def __init__(self, arch: Architecture, weights: Mapping[str, Any]) -> None:
-        self.arch = arch
-        self.weights = nnx.Dict({name: nnx.Param(value) for name, value in weights.items()})
+class Layer(linen.Module):  # not NNX, which rests on JAX's private modules, and has failed to import with a new JAX
+    arch: Architecture
 
     def __call__(
         self, x: jax.Array, rotation: Rotation, attend: Attend, cache: Any, index: jax.Array
@@ -58,32 +56,23 @@ class Layer(nnx.Module):
 
     def _project(self, name: str, x: jax.Array) -> jax.Array:
         def weight(suffix: str) -> jax.Array:
-            return self.weights[name + suffix][...].astype(x.dtype)
+            return self.get_variable("params", name + suffix).astype(x.dtype)
 
         # Gathered over FSDP here. Left alone, the TPU compiler passes the parts round a ring, in the mesh's order.
         y = linear(x, constrain(weight(""), *((None, "mlp") if name in ("out", "down") else ("mlp", None))))
-        if f"{name}_lora_a" in self.weights:
+        if self.has_variable("params", f"{name}_lora_a"):
             y += linear(linear(x, weight("_lora_a")) * (self.arch.lora_alpha / self.arch.lora_rank), weight("_lora_b"))
-        return checkpoint_name(y + weight("_bias") if f"{name}_bias" in self.weights else y, "kept")
+        return checkpoint_name(y + weight("_bias") if self.has_variable("params", f"{name}_bias") else y, "kept")
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
-        return rms_norm(x, self.weights[name][...], self.arch.norm_eps)
+        return rms_norm(x, self.get_variable("params", name), self.arch.norm_eps)
 
 
-class Transformer(nnx.Module):
+class Transformer(struct.PyTreeNode):
     """The policy. With each layer's weights in a list and not stacked, its layers are unrolled and not scanned."""
 
-    def __init__(self, arch: Architecture, weights: Mapping[str, Any]) -> None:
-        self.arch = arch
-        self.embedding = nnx.Param(weights["embedding"])
-        self.final_norm = nnx.Param(weights["final_norm"])
-        self.head = nnx.Param(weights["head"]) if "head" in weights else nnx.data(None)
-        inside = {name: w for name, w in weights.items() if name not in _OUTSIDE_LAYERS}
-        self.layers: Any = (
-            nnx.List(Layer(arch, {name: w[i] for name, w in inside.items()}) for i in range(arch.layers))
-            if isinstance(weights["q"], list)
-            else Layer(arch, inside)
-        )
+    arch: Architecture = struct.field(pytree_node=False)
+    weights: Weights
 
     def __call__(
         self,
@@ -96,37 +85,35 @@ class Transformer(nnx.Module):
         remat: Remat = "off",
     ) -> tuple[jax.Array, Any]:
         """Final hidden states [B, T, E] for tokens and positions [B, T], and the cache as `attend` left it."""
-        x = constrain(self.embedding[...][tokens].astype(dtype), "rows", "tokens", None)
-        rotation = rope(self.arch, positions)
+        x = constrain(self.weights["embedding"][tokens].astype(dtype), "rows", "tokens", None)
+        rotation, stack = rope(self.arch, positions), self.stack()
 
-        def step(carry: tuple[jax.Array, Any], item: tuple[Layer, Any]) -> tuple[tuple[jax.Array, Any], None]:
-            layer, index = item
-            return layer(carry[0], rotation, attend, carry[1], index), None
+        def step(carry: tuple[jax.Array, Any], item: tuple[Weights, Any]) -> tuple[Any, None]:
+            own, index = item
+            return Layer(self.arch).apply({"params": own}, carry[0], rotation, attend, carry[1], index), None
 
-        if isinstance(self.layers, Layer):
-            body = rematerialised(step, remat)
-            (x, cache), _ = jax.lax.scan(body, (x, cache), (self.layers, jnp.arange(self.arch.layers)))
-        else:
+        if isinstance(stack["q"], list):
             body = jax.jit(step)  # so that a layer is traced and lowered once
-            for index, layer in enumerate(self.layers):
-                (x, cache), _ = body((x, cache), (layer, jnp.int32(index)))
-        return constrain(rms_norm(x, self.final_norm[...], self.arch.norm_eps), "rows", None, None), cache
+            for index in range(self.arch.layers):
+                (x, cache), _ = body((x, cache), ({name: w[index] for name, w in stack.items()}, jnp.int32(index)))
+        else:
+            (x, cache), _ = jax.lax.scan(rematerialised(step, remat), (x, cache), (stack, jnp.arange(self.arch.layers)))
+        return constrain(rms_norm(x, self.weights["final_norm"], self.arch.norm_eps), "rows", None, None), cache
 
     def head_matrix(self) -> jax.Array:
         """[V, E]"""
-        return (self.embedding if self.head is None else self.head)[...]
+        return self.weights["head" if "head" in self.weights else "embedding"]
 
-    def named_weights(self) -> Weights:
-        """The mapping that the model was built from."""
-        params = {name: getattr(self, name) for name in _OUTSIDE_LAYERS} | dict(self.layers.weights.items())
-        return {name: param.get_value() for name, param in params.items() if param is not None}
+    def stack(self) -> Weights:
+        """The layers' weights."""
+        return {name: w for name, w in self.weights.items() if name not in _OUTSIDE_LAYERS}
 
     def trained(self) -> Weights:
         """The weights that learn: all of them, or with LoRA the adapters."""
-        return {name: w for name, w in self.named_weights().items() if is_trained(self.arch, name)}
+        return {name: w for name, w in self.weights.items() if is_trained(self.arch, name)}
 
-    def replace(self, weights: Weights) -> "Transformer":
-        return Transformer(self.arch, self.named_weights() | weights)
+    def updated(self, weights: Weights) -> "Transformer":
+        return Transformer(self.arch, self.weights | weights)
 
 
 def rematerialised(layer: Callable[..., Any], remat: Remat) -> Callable[..., Any]:

@@ -91,6 +91,11 @@ class Objective(abc.ABC):
     def needs_reference(self) -> bool:
         return False
 
+    @property
+    def needs_critic(self) -> bool:
+        """If so it reads `Batch.values`, `prepare` gives the critic's targets, and it has a `value_clip`."""
+        return False
+
     def idle(self, batch: Batch) -> jax.Array:
         """[Q, G] answers of a prepared batch that add 0 whatever their new log-probs, so the trainer may skip them."""
         return ~batch.present

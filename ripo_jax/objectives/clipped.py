@@ -143,6 +143,10 @@ class Clipped(Objective):
     def needs_reference(self) -> bool:
         return self.kl_coef > 0
 
+    @property
+    def needs_critic(self) -> bool:
+        return self.advantage == "gae"
+
     def idle(self, batch: Batch) -> jax.Array:
         if self.kl_coef or self.entropy_coef or self.rate:
             return ~batch.present

@@ -38,7 +38,9 @@ def make(name: str, **params: Any) -> Objective:
     """The objective `name` or `file.py:function`, with any parameters changed. One with no effect is an error."""
     preset = _preset(name)
     objective = _changed(preset, params)
-    _refuse(name, objective, {key for key in params if getattr(objective, key) != getattr(preset, key)})
+    _refuse(
+        name, objective, {key for key in params if getattr(objective, key) not in (getattr(preset, key), "default")}
+    )
     return objective
 
 
@@ -55,11 +57,16 @@ def defaults(name: str) -> dict[str, Any]:
 def overridden(section: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
     """A config's objective after a user has set `keys` in it, less the recipe's values that those make void."""
     name, preset = section["name"], _preset(section["name"])
-    void = {"eps_low", "eps_high"} - keys if "clip" in keys and isinstance(preset, Clipped) else set()
+    void = widths(name) - keys if "clip" in keys else set()
     params = {key: value for key, value in section.items() if key != "name" and key not in void}
     objective = _changed(preset, params)
     _refuse(name, objective, keys)
     return {"name": name, **parameters(objective)}
+
+
+def widths(name: str) -> set[str]:
+    """The parameters that belong to the objective's clip. Another clip brings its own."""
+    return {"eps_low", "eps_high"} if isinstance(_PRESETS.get(name), Clipped) else set()
 
 
 def _refuse(name: str, objective: Objective, keys: set[str]) -> None:
@@ -77,5 +84,5 @@ def _preset(name: str) -> Objective:
 
 def _changed(preset: Objective, params: Mapping[str, Any]) -> Objective:
     if isinstance(preset, Clipped) and params.get("clip", preset.clip) != preset.clip:
-        preset = dataclasses.replace(preset, eps_low="default", eps_high="default")  # another clip brings its own
+        preset = dataclasses.replace(preset, eps_low="default", eps_high="default")
     return fields.build(type(preset), {**dataclasses.asdict(preset), **params}, "objective.")

@@ -115,5 +115,5 @@ def _least_seconds(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> 
     mean_replica = steps * weight_bytes + cached * token_bytes(arch, layout.dtype, sizes.tensor)
     rollout = max(forward, max(answers.max() * weight_bytes, mean_replica) / chip.bandwidth)
     gradient = 2 if arch.lora_rank else 3
-    passes = gradient + layout.recompute_old + layout.objective.needs_reference + layout.has_critic * gradient
+    passes = gradient * (1 + layout.objective.needs_critic) + layout.recompute_old + layout.objective.needs_reference
     return {"rollout": float(rollout), "update": passes * forward}

@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from ripo_jax import records, storage
+from ripo_jax import fields, records, storage
 from ripo_jax.errors import UserError
 
 Row = dict[str, Any]
@@ -45,8 +45,8 @@ class Run:
 
 
 def load(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
-    """A folder that is named twice counts once."""
-    paths = list({str(path): path for path in map(storage.path, folders)}.values())
+    """A sweep's folder stands for the runs in it. A run that is named twice counts once."""
+    paths = list({str(run): run for folder in folders for run in _runs_in(storage.path(folder))}.values())
     if not paths:
         raise UserError("A report needs the folder of at least one run.")
     return [_load(path, name) for path, name in zip(paths, _names(paths), strict=True)]
@@ -61,6 +61,12 @@ def checked_rows(file: epath.Path, keys: Sequence[str]) -> list[Row]:
     return rows
 
 
+def _runs_in(folder: epath.Path) -> list[epath.Path]:
+    with storage.explained(folder):
+        names = [] if (folder / "config.json").exists() else sorted(storage.names(folder))
+        return [folder / name for name in names if (folder / name / "config.json").exists()] or [folder]
+
+
 def _load(path: epath.Path, name: str) -> Run:
     record = records.read_record(path)
     if not isinstance(record.get("config"), dict):
@@ -71,7 +77,7 @@ def _load(path: epath.Path, name: str) -> Run:
     for row in metrics:
         row.pop("updates", None)  # most of the file, and not shown
     evaluations = checked_rows(path / "eval.jsonl", _EVALUATION_KEYS)
-    return Run(name, path, record, _dotted(record["config"]), trains, metrics, evaluations)
+    return Run(name, path, record, fields.flatten(record["config"]), trains, metrics, evaluations)
 
 
 def _names(paths: Sequence[epath.Path]) -> list[str]:
@@ -81,10 +87,3 @@ def _names(paths: Sequence[epath.Path]) -> list[str]:
         if len(set(names := ["/".join(own[-count:]) for own in parts])) == len(paths):
             return names
     return [str(path) for path in paths]
-
-
-def _dotted(values: Mapping[str, Any], prefix: str = "") -> Row:
-    flat: Row = {}
-    for key, value in values.items():
-        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-    return flat

@@ -97,8 +97,7 @@ class Attempter:
 
     def response(self, answer: Answer) -> str:
         """What the reward reads: all that the model wrote, and nothing that a tool did."""
-        own = answer.tokens[answer.sampled].tolist()
-        return self.tokenizer.decode([token for token in own if token not in self.tokenizer.stop_ids])
+        return self.tokenizer.response(answer.tokens[answer.sampled].tolist())
 
     def record(self, prompt: Prompt, attempt: Attempt) -> dict[str, Any]:
         """A row for people to read, and for `grade`."""

@@ -21,7 +21,7 @@ class Replicas:
         self._arch, self._trainer, self._dtype, self._unrolled = arch, mesh, dtype, unrolled
         self.mesh = sharding.make_mesh([*mesh.devices.flat], mesh.size // tensor, 1, tensor)
         self.own = [r for r, group in enumerate(self.mesh.devices) if group[0, 0].process_index == jax.process_index()]
-        placed = weights.shardings(arch, self.mesh).named_weights()
+        placed = weights.shardings(arch, self.mesh).weights
         placed = self._by_layer(placed, lambda whole, _: NamedSharding(self.mesh, PartitionSpec(*whole.spec[1:])))
         self._copy = jax.jit(self._cast, out_shardings=placed)
 
@@ -30,7 +30,7 @@ class Replicas:
 
     def copy(self, model: Transformer) -> Transformer:
         as_it_is = self.mesh.size == 1 and not self._unrolled and np.dtype(self._dtype) == np.float32
-        return model if as_it_is else Transformer(self._arch, self._copy(model.named_weights()))
+        return model if as_it_is else Transformer(self._arch, self._copy(model.weights))
 
     @property
     def abstract(self) -> Transformer:
@@ -40,7 +40,7 @@ class Replicas:
         return self._copy.trace(self._original())
 
     def _original(self) -> Weights:
-        return weights.abstract(self._arch, self._trainer, self._dtype).named_weights()
+        return weights.abstract(self._arch, self._trainer, self._dtype).weights
 
     def _cast(self, named: Weights) -> Weights:
         return self._by_layer({name: w.astype(self._dtype) for name, w in named.items()}, lambda w, i: w[i])

@@ -62,7 +62,10 @@ def _blocks(logits: jax.Array) -> jax.Array:
 
 
 def _categorical(logits: jax.Array, key: jax.Array) -> jax.Array:
-    """Draws a block of the vocabulary, then a token in it: exact, with V/256 + 256 random numbers in place of V."""
-    blocks, (first, second) = _blocks(logits), jax.random.split(key)
-    block = jax.random.categorical(first, head.normaliser_and_entropy(blocks)[0], mode="high")
-    return block * _BLOCK + jax.random.categorical(second, blocks[block], mode="high")
+    """Draws a block of the vocabulary, a sixteenth of that, then a token: exact, with V/256 + 32 random numbers."""
+    token, parts = jnp.int32(0), _blocks(logits)
+    for own in jax.random.split(key, 3):
+        part = jax.random.categorical(own, head.normaliser_and_entropy(parts)[0], mode="high")
+        token += part * parts.shape[1]
+        parts = parts[part].reshape(min(parts.shape[1], 16), -1)
+    return token

@@ -64,12 +64,14 @@ class Scheduler:
         """Fills the slots, and gives every running answer pages for its next `budget` tokens."""
         self._grow()
         self._release_prompts()
-        plan = Plan([], [])
+        # A spare page for each answer that can still grow keeps a newcomer from being paused at once.
+        plan, spare = Plan([], []), sum(map(self._may_grow, self.running))
         while self.backlog and len(self.running) < self._slots:
             if not self._waiting:
                 self._waiting.extend(self._queue.popleft())
-            if self._admit(self._waiting[0], plan):
+            if self._admit(self._waiting[0], plan, spare):
                 self.running.append(self._waiting.popleft())
+                spare += self._may_grow(self.running[-1])
             elif self.running or self.parked:
                 break
             elif self._resting:  # they all wait for each other's pages
@@ -128,23 +130,23 @@ class Scheduler:
                 self._evict(self._waiting[0])
 
     def _release_prompts(self) -> None:
-        """Frees the prompts that neither an answer with pages nor the next in line needs."""
-        needed = {draft.prompt for draft in (*self.running, *self._resting)}
-        if self._waiting:
-            needed.add(self._waiting[0].prompt)
+        """Frees the prompts that neither an answer with pages nor the first in line without any needs."""
+        first = next((draft for draft in self._waiting if draft not in self._resting), None)
+        needed = {draft.prompt for draft in (*self.running, *self._resting, first) if draft}
         for prompt in self._cached:
             if prompt not in needed:
                 self._free += prompt.pages or []
                 prompt.pages = None
         self._cached = [prompt for prompt in self._cached if prompt in needed]
 
-    def _admit(self, draft: Draft, plan: Plan) -> bool:
+    def _may_grow(self, draft: Draft) -> bool:
+        return self.budget(draft) < draft.limit - len(draft.tokens)
+
+    def _admit(self, draft: Draft, plan: Plan, spare: int) -> bool:
         prompt, prefix = draft.prompt, draft.prompt.tokens[:-1]
         full, partial = divmod(len(prefix), self._page_size)
         for_prompt = pages_for(len(prefix), self._page_size) if prompt.pages is None else 0
         for_answer = max(self._pages_wanted(draft) - full - len(draft.own), 0)
-        # A spare page for each answer that can still grow keeps a newcomer from being paused at once.
-        spare = sum(self.budget(other) < other.limit - len(other.tokens) for other in self.running)
         if for_prompt + for_answer + spare > len(self._free):
             return False
         if prompt.pages is None:

@@ -11,6 +11,7 @@ from ripo_jax.hardware import Machines
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.attention import spread_kv_heads
+from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
 from ripo_jax.rollout.scheduler import fewest_pages, pages_for
 
 _CPU_CACHE_BYTES = 2**31
@@ -81,7 +82,7 @@ def choose(
     replicas = machines.devices // tensor
     slots = -(-min(slots or replicas * (256 if memory else 64), answers) // replicas)
 
-    page_size = 64 if memory else 16
+    page_size = 64 if memory else min(max(-(-max_tokens // PAGES_PER_BLOCK), 8), 16)  # a block is read whole
     fewest = fewest_pages(max_tokens, page_size)
     if machines.chip.platform == "tpu":
         slots = min(slots, max(_TPU_TABLE_ENTRIES // fewest, 1))

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from ripo_jax.tasks import countdown
 from ripo_jax.tasks.problem import AnswerFormat
 
 BOX_INSTRUCTION = "Let's think step by step and output the final answer within \\boxed{}."
@@ -34,6 +35,7 @@ _EURUS, _FLASHRAG = "PRIME-RL/Eurus-2-RL-Data", "RUC-NLPIR/FlashRAG_datasets"
 KNOWN = {
     "arithmetic": Known(answer_format="last_number", instruction=""),
     "arithmetic_test": Known(answer_format="last_number", instruction=""),
+    **dict.fromkeys(countdown.SOURCES, Known(instruction="", task="countdown")),
     "dapo_math_17k": Known(
         "BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet", answer_format="answer_line", instruction=""
     ),

@@ -1,27 +1,29 @@
 """Grades answers, by a built-in reward or a user's own."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import pool
+from ripo_jax.tasks import countdown, pool
 from ripo_jax.tasks.code import judge
 from ripo_jax.tasks.code.sandbox import SandboxError
 from ripo_jax.tasks.code.settings import Code
+from ripo_jax.tasks.layout import TASKS
 from ripo_jax.tasks.problem import MAX_RESPONSE, Problem
 from ripo_jax.tasks.search import reward as exact_match
 
-BUILT_IN = ("math", "code", "search")
 RewardFunction = Callable[[str, Problem], float | None]  # None: the response holds no answer
 
 
 @dataclasses.dataclass(frozen=True)
 class Reward:
-    name: str = "math"  # one of BUILT_IN, or file.py:function
+    name: str = "math"  # one of TASKS, or file.py:function
     require_think: bool = False
     timeout_s: float = 10.0
     memory_gb: float = 4.0
@@ -32,18 +34,32 @@ class Reward:
         return f"task.reward={self.name}"
 
     def load(self) -> tuple[RewardFunction, None]:
-        if self.name not in BUILT_IN:
-            own = pool.own_function(self.name)
-            return lambda response, problem: float(own(response, problem)), None
-        function: RewardFunction = exact_match.grade
+        function = self._function()
+        return functools.partial(_after_thinking, function) if self.require_think else function, None
+
+    def _function(self) -> RewardFunction:
+        if self.name not in TASKS:
+            _check_arguments(own := pool.own_function(self.name))
+            return lambda response, problem: float(own(response, problem))
         if self.name == "code":
-            function = functools.partial(judge.grade, settings=self.code)
-        elif self.name == "math":
+            return functools.partial(judge.grade, settings=self.code)
+        if self.name == "math":
             from ripo_jax.tasks import maths  # slow to import
 
             maths.grade("\\boxed{1/2}", Problem([], "0.5"))  # builds the parser before any answer is on the clock
-            return functools.partial(maths.grade, require_think=self.require_think), None
-        return functools.partial(_after_thinking, function) if self.require_think else function, None
+            return maths.grade
+        return countdown.grade if self.name == "countdown" else exact_match.grade
+
+
+def _check_arguments(function: Callable[..., object]) -> None:
+    signature = inspect.signature(function)
+    with contextlib.suppress(TypeError):
+        if "completions" not in signature.bind("response", "problem").arguments:  # as in TRL's, which take a batch
+            return
+    raise TypeError(
+        f"it takes ({', '.join(signature.parameters)}), but is called with (response, problem). "
+        "docs/migrating.md has adapters for the rewards of verl and TRL."
+    )
 
 
 def _after_thinking(function: RewardFunction, response: str, problem: Problem) -> float | None:
@@ -59,8 +75,8 @@ class Grade(NamedTuple):
 
 class Grader(pool.Pool):
     def __init__(self, reward: Reward, workers: int) -> None:
-        self._reward, own = reward, reward.name not in BUILT_IN
-        self.source = pool.own_source("task.reward", reward.name, ", ".join(BUILT_IN)) if own else None
+        self._reward, own = reward, reward.name not in TASKS
+        self.source = pool.own_source("task.reward", reward.name, ", ".join(TASKS)) if own else None
         if reward.name == "code":
             judge.check(reward.code)
         super().__init__(reward, workers)

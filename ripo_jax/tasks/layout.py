@@ -13,7 +13,7 @@ from ripo_jax.tasks.columns import Columns, find, fold, get, require, text
 from ripo_jax.tasks.problem import AnswerFormat, Problem, Row
 from ripo_jax.tasks.search import rows as search
 
-TASKS = ("math", "code", "search")
+TASKS = ("math", "code", "search", "countdown")
 
 _PROMPT_NAMES = ("prompt", "problem", "question", "query", "messages")
 _ANSWER_NAMES = ("reward_model", "answer", "final_answer", "ground_truth")

@@ -20,10 +20,8 @@ _NUMBER_IN_UNIT = re.compile(r"[^\s$(]\s*\\(?:text|mathrm|mbox)\w*\{[^{}]*(?<![\
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
-def grade(response: str, problem: Problem, require_think: bool = False) -> float | None:
+def grade(response: str, problem: Problem) -> float | None:
     """1 for a right answer, 0 for a wrong one, and None if the response has none to read."""
-    if require_think and "</think>" not in response:
-        return None
     answer = extraction.final_answer(response.rpartition("</think>")[2], problem.answer_format)
     if not answer:
         return None

@@ -7,20 +7,25 @@ import hashlib
 import json
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from ripo_jax import hub
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import arithmetic, columns, files, tfds
-from ripo_jax.tasks.catalogue import BOX_INSTRUCTION, KNOWN, Known
+from ripo_jax.tasks import arithmetic, columns, countdown, files, tfds
+from ripo_jax.tasks.catalogue import KNOWN, Known
 from ripo_jax.tasks.code import rows as code
 from ripo_jax.tasks.layout import Layout, WrongTask
 from ripo_jax.tasks.problem import MAX_CODE_ROW, MAX_ROW, Problem, Row, Rows
 
-__all__ = ["BOX_INSTRUCTION", "Layout", "Source", "WrongTask", "load", "responses"]
+__all__ = ["Layout", "Source", "WrongTask", "load", "responses"]
 
 _log = logging.getLogger(__name__)
-_GENERATED = {"arithmetic": arithmetic.train, "arithmetic_test": arithmetic.test}
+_GENERATED: dict[str, Callable[[], Rows]] = {
+    "arithmetic": arithmetic.train,
+    "arithmetic_test": arithmetic.test,
+    **countdown.SOURCES,
+}
 _USUAL = Layout()
 _MALFORMED_SHARE = 0.05  # scraped sets have a few such rows; more point to a mistake in the file
 

@@ -34,7 +34,7 @@ class Parent:
         self.evaluations = [
             row | {"file": row["file"] if "://" in row["file"] else str(path / row["file"])} for row in evaluations
         ]
-        self._changes = configs.differences(configs.check(self.record["config"]), config)
+        self._changes = configs.differences(configs.stored(self.record["config"]), config)
         if fixed := [self._changes[key] for key in configs.MODEL_KEYS if key in self._changes]:
             raise UserError(f"A branch keeps its model, but {'; '.join(fixed)}. To start anew from it, export it.")
         if config.steps <= step:

@@ -41,7 +41,7 @@ class Critic:
 
     def from_policy(self, policy: Transformer, key: jax.Array) -> Transformer:
         """The policy's layers under a head of zeros. Those that learn are copies; frozen ones are shared."""
-        copied = policy.replace(jax.tree.map(jnp.copy, policy.trained())).named_weights()
+        copied = policy.updated(jax.tree.map(jnp.copy, policy.trained())).weights
         return Transformer(self.arch, copied | weights.fresh(self.arch, self._mesh, key))
 
     def values(self, model: Transformer, groups: Sequence[Group], batch: Batch) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ripo_jax.config import Config
 from ripo_jax.episodes import Group
-from ripo_jax.errors import UserError
+from ripo_jax.errors import Stuck
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import Objective
 from ripo_jax.prompts import Prompt, Prompts
@@ -102,7 +102,7 @@ class Collector:
                 experience = Experience(drawn, sorted(mixed_first[: rollout.prompts]), taken, carried)
                 objective.check_rewards(np.array([group.rewards for group in experience.groups]))
                 return experience
-        raise UserError(
+        raise Stuck(
             f"Dynamic sampling needs {needed} groups with both right and wrong answers, but found {mixed} among "
             f"{len(drawn)}, at a mean reward of {np.mean([graded.group.rewards for graded in drawn]):.3g}.\n"
             "The problems are too hard or too easy for the model, or the answer format is not the one they ask for. "

@@ -60,15 +60,15 @@ class Layerwise(Passes):
         return grads, out
 
     def _one_forward(self, model: Transformer, micro: MicroBatch, out: Scores, keep: bool) -> tuple[Scores, _Kept]:
-        (stack, outside), length = _parts(model), micro.tokens.shape[1]
-        x, layers = _embed(outside["embedding"], micro.tokens), []
+        stack, weights, length = model.stack(), model.weights, micro.tokens.shape[1]
+        x, layers = _embed(weights["embedding"], micro.tokens), []
         rotation = _rope(self._arch, micro.positions)  # within a layer's program it would be computed for every head
         for index in range(self._arch.layers):
             x, needed = _layer(self._arch, self._compute.remat(length), stack, index, x, rotation, micro.visible_until)
             layers += [needed] if keep else []
             x.block_until_ready()
         count = min(_GRAIN * -(-int(np.sum(micro.destination >= 0)) // _GRAIN), length)
-        hidden = np.asarray(_read(self._arch, outside["final_norm"], x, micro.source))[:count]
+        hidden = np.asarray(_read(self._arch, weights["final_norm"], x, micro.source))[:count]
         inputs = (jnp.asarray(hidden), model.head_matrix(), jnp.asarray(micro.targets[0, :count]))
         scoring = head_blocks.Scoring(self._distribution, *inputs, keep)
         scores = Scores(*(jnp.asarray(np.pad(y, (0, length - count))[None]) for y in (scoring.logp, scoring.entropy)))
@@ -76,16 +76,16 @@ class Layerwise(Passes):
 
     def _one_backward(self, model: Transformer, micro: MicroBatch, kept: _Kept, d_out: Scores, grads: Weights) -> None:
         """Adds to `grads` in place, and uses up `kept`."""
-        (stack, outside), count = _parts(model), len(kept.head.logp)
+        stack, weights, count = model.stack(), model.weights, len(kept.head.logp)
         where = micro.destination[0, :count]
         d_logp, d_entropy = (jnp.asarray(np.where(where >= 0, np.ravel(np.asarray(d))[where], 0)) for d in d_out)
-        name = "head" if "head" in outside else "embedding"
+        name = "head" if "head" in weights else "embedding"
         d_hidden, d_matrix = kept.head.gradient(d_logp, d_entropy, grads.get(name))
         if d_matrix is not None:
             grads[name] = d_matrix
 
         padded = np.pad(d_hidden, ((0, micro.tokens.shape[1] - count), (0, 0)))
-        d_norm, d_x = _read_gradient(self._arch, outside["final_norm"], kept.last, micro.source, padded)
+        d_norm, d_x = _read_gradient(self._arch, weights["final_norm"], kept.last, micro.source, padded)
         sums = {name: grads.pop(name) for name in stack if name in grads}
         while kept.layers:
             sums, d_x = _layer_gradient(sums, stack, len(kept.layers) - 1, kept.layers.pop(), d_x)
@@ -96,19 +96,12 @@ class Layerwise(Passes):
             grads["final_norm"] += d_norm
 
 
-def _parts(model: Transformer) -> tuple[Weights, Weights]:
-    """The layers' stacked weights, and the others."""
-    named = model.named_weights()
-    return {name: named.pop(name) for name in model.layers.weights}, named
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _layer(
     arch: Architecture, remat: Remat, stack: Weights, index: jax.Array, x: jax.Array, rotation: Any, until: Any
 ) -> tuple[jax.Array, Any]:
     def run(trained: Weights, x: jax.Array, frozen: Weights) -> jax.Array:
-        layer = Layer(arch, trained | frozen)
-        return layer(x, rotation, attention.packed(until), None, index)[0]
+        return Layer(arch).apply({"params": trained | frozen}, x, rotation, attention.packed(until), None, index)[0]
 
     own = {name: w[index] for name, w in stack.items()}
     trained = {name: w for name, w in own.items() if transformer.is_trained(arch, name)}

@@ -18,7 +18,6 @@ from ripo_jax.errors import UserError
 from ripo_jax.hardware import GIB, Chip, Machines
 from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.objectives.clipped import Clipped
 from ripo_jax.rollout import sizes
 from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.sampling import Sampling
@@ -53,13 +52,12 @@ class Layout:
         )
         self.dtype = compute_type(config, chip)
         self.objective = objectives.make(**config.objective)
-        self.has_critic = isinstance(self.objective, Clipped) and self.objective.advantage == "gae"
         may_differ = self.dtype != jnp.float32 or bool(self.objective.tis_cap)
         self.recompute_old = may_differ if config.train.recompute_old == "auto" else config.train.recompute_old
         self._check_sizes()
 
         mesh = sharding.abstract_mesh(self.shape)
-        self.memory = Memory(arch, mesh, self.dtype, self.has_critic, self.objective.needs_reference)
+        self.memory = Memory(arch, mesh, self.dtype, self.objective.needs_critic, self.objective.needs_reference)
         self.resident = sum(self.memory.resident().values())
         self.decoding = backends.choose("rollout", rollout.attention, chip, arch.head_dim, self.dtype)
         self.sizes = sizes.choose(
@@ -164,13 +162,14 @@ class Layout:
     def updater(self, mesh: Mesh, sampling: Sampling) -> Updater:
         """It has no reference policy yet."""
         train, objective, place = self.config.train, self.objective, (self.arch, mesh)
-        passes = Passes(*place, self.compute, functools.partial(read_scores, sampling.distribution, self.compute))
         if self.compute.layerwise:
-            passes = Layerwise(*place, self.compute, sampling.distribution)
+            passes: Passes = Layerwise(*place, self.compute, sampling.distribution)
+        else:
+            passes = Passes(*place, self.compute, functools.partial(read_scores, sampling.distribution, self.compute))
         critic = None
-        if isinstance(objective, Clipped) and self.has_critic:
+        if objective.needs_critic:
             compute, packer = self._update_sizes(critic=True)
-            critic = Critic(*place, compute, packer, train, objective.value_clip)
+            critic = Critic(*place, compute, packer, train, self.config.objective["value_clip"])
         optimizer = Optimizer(*place, train.weight_decay, train.grad_clip)
         return Updater(train, Gradient(objective, passes, self.packer), optimizer, self.recompute_old, None, critic)
 
@@ -183,7 +182,7 @@ class Layout:
         batch = to_batch([group] * self.config.train.minibatch_prompts, rollout.max_new_tokens, False)
         return batch.replace(
             ref_logp=batch.old_logp if objective.needs_reference else None,
-            values=batch.old_logp if self.has_critic else None,
+            values=batch.old_logp if objective.needs_critic else None,
             key=jax.random.key(0),
             state=objective.initial_state(problems),
         )

@@ -39,7 +39,7 @@ class Optimizer:
         It consumes `state`, except for frozen weights, which other models may share.
         """
         (trained, *rest), norm = self._apply((state.model.trained(), *state[1:]), grads, learning_rate)
-        return State(state.model.replace(trained), *rest), norm
+        return State(state.model.updated(trained), *rest), norm
 
     def trace(self) -> jax.stages.Traced:
         return self._apply.trace(self.abstract, self.abstract[0], 0.0)

@@ -32,9 +32,11 @@ class MicroBatch(NamedTuple):
 
 @dataclasses.dataclass
 class _Row:
+    number: int
     members: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # group -> its answers here
     inputs: int = 0
     targets: int = 0
+    count: int = 0  # of answers
 
     @property
     def answers(self) -> list[tuple[int, int]]:
@@ -122,19 +124,24 @@ class Packer:
             unplaced[q] += size[q, g] - 1
         rows: list[_Row] = []
         holding: dict[int, list[_Row]] = collections.defaultdict(list)  # a group's prompt
+        room = np.zeros(len(answers), int)  # the inputs that each row can still take, so that few need be tried
         for q, g in sorted(answers, key=lambda a: (-longest[a[0]], a[0], -size[a])):
             n, prompt = size[q, g], len(groups[q].prompt)
             unplaced[q] -= n - 1
-            for row in itertools.chain(holding[q], rows, [_Row()]):
+            roomy = np.flatnonzero(room[: len(rows)] >= prompt + n - 1 + self.snug * unplaced[q])
+            for row in itertools.chain(holding[q], (rows[r] for r in roomy), [_Row(len(rows))]):
                 inputs = row.inputs + n - 1 + (0 if q in row.members and self.attention.shares_prompts else prompt)
                 reserved = unplaced[q] if self.snug and q not in row.members else 0
-                fits = max(inputs + reserved, row.targets + n) <= length
-                if fits and len(row.answers) != self.attention.answers_per_row:
+                if max(inputs + reserved, row.targets + n) <= length and not self._full(row):
                     break
             if not row.members:
                 rows.append(row)
             if q not in row.members:
                 holding[q].append(row)
             row.members.setdefault(q, []).append(g)
-            row.inputs, row.targets = inputs, row.targets + n
+            row.inputs, row.targets, row.count = inputs, row.targets + n, row.count + 1
+            room[row.number] = 0 if self._full(row) else length - inputs
         return rows
+
+    def _full(self, row: _Row) -> bool:
+        return row.count == self.attention.answers_per_row

@@ -124,6 +124,6 @@ class Passes:
     ) -> tuple[Weights, Out]:
         # Cast here, the layers' matrices travel between devices in the compute type, and so does their gradient.
         cast = {name: w.astype(self._compute.dtype) if name in MATRICES else w for name, w in model.trained().items()}
-        out, pull_back = jax.vjp(lambda trained: self._score(model.replace(trained), micro, out), cast)
+        out, pull_back = jax.vjp(lambda trained: self._score(model.updated(trained), micro, out), cast)
         (new,) = pull_back(jax.grad(loss)(out, other))
         return jax.tree.map(jnp.add, grads, new), out

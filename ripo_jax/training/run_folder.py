@@ -17,6 +17,7 @@ from ripo_jax.errors import UserError
 from ripo_jax.records import FORMAT_VERSION, as_lines, read_record, read_rows
 from ripo_jax.reporting import trackers
 from ripo_jax.training.branching import Parent
+from ripo_jax.version import __version__
 
 _log = logging.getLogger(__name__)
 VISIBLE_WITHIN_SECONDS = 70  # NFS remembers for up to a minute that a folder did not exist
@@ -48,7 +49,7 @@ class RunFolder:
         record = read_record(self.path) if has_record else {}
         if not has_results:
             return {}
-        if changes := configs.differences(configs.check(record["config"]), self._config):
+        if changes := configs.differences(configs.stored(record["config"]), self._config):
             raise UserError(
                 f"{self.path} holds another experiment: {'; '.join(changes.values())}.\n"
                 f"Restore those keys to resume it, or branch it with --workdir=NEW --from={self.path}:STEP."
@@ -69,9 +70,9 @@ class RunFolder:
                     f"Undo that to resume it, or branch it with --workdir=NEW --from={self.path}:STEP."
                 )
         if self.record and self.record["reward_source"] != facts["reward_source"]:
-            _log.warning("The file of task.reward has changed. The run goes on with the new one.")
+            _log.warning("The file of task.reward has changed. Finished steps stand, and later ones use the new one.")
         if self.record and self.record.get("tool_fingerprint") != facts["tool_fingerprint"]:
-            _log.warning("The tool's file or corpus has changed. The run goes on with the new one.")
+            _log.warning("The tool's file or corpus has changed. Finished steps stand, and later ones use the new one.")
 
     def begin(self, step: int, facts: Mapping[str, Any], parent: Parent | None = None) -> None:
         """Writes the record, and makes way for the steps after `step`. A branch inherits the results up to there."""
@@ -91,7 +92,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "id": self.record.get("id") or uuid.uuid4().hex,
             "config": dataclasses.asdict(self._config),
-            "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
+            "versions": {"ripo-jax": __version__} | {name: importlib.metadata.version(name) for name in _PACKAGES},
             "milestones": self.milestones,
             **facts,
         }

@@ -60,7 +60,7 @@ class Setup:
         self.layout = layout = Layout(config, arch, hardware.present(devices))
         layout.check_memory()
         self.mesh = layout.mesh(devices)
-        if rollout.group_size == 1 and not layout.has_critic:
+        if rollout.group_size == 1 and not layout.objective.needs_critic:
             _log.warning("rollout.group_size is 1: an objective that compares a prompt's answers will learn nothing.")
         if rollout.spare_prompts and isinstance(layout.objective, Disco) and layout.objective.kl_reg is None:
             _log.warning(
@@ -132,14 +132,14 @@ class Setup:
         frozen = {}
         if arch.lora_rank or layout.objective.needs_reference:
             original = weights.load(self.files, arch, mesh, layout.dtype)
-            frozen = original.named_weights() if arch.lora_rank else {}
+            frozen = original.weights if arch.lora_rank else {}
             updater = dataclasses.replace(updater, reference=original if layout.objective.needs_reference else None)
 
         if saved:
             trained, *moments = saved.learner("", updater.optimizer.abstract)
             policy = State(Transformer(arch, frozen | trained), *moments)
         else:
-            start = frozen or weights.load(self.files, arch, mesh, jnp.float32).named_weights()
+            start = frozen or weights.load(self.files, arch, mesh, jnp.float32).weights
             policy = updater.optimizer.init(Transformer(arch, start | weights.fresh(arch, mesh, key)))
 
         critic = None

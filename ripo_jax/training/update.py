@@ -10,7 +10,7 @@ import numpy as np
 
 from ripo_jax import config
 from ripo_jax.episodes import Group
-from ripo_jax.errors import UserError
+from ripo_jax.errors import Stuck
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import Batch
 from ripo_jax.objectives.base import Fractions, merged
@@ -49,7 +49,7 @@ class Updater:
             updates.append(metrics)
             fractions.append(parts)
             bad = 0 if _applied(metrics) else _count_bad_update(bad, progress.step)
-        summary = _summary(updates, fractions) | {"learning_rate": warmth * self.settings.learning_rate}
+        summary = merged({"learning_rate": warmth * self.settings.learning_rate}, _summary(updates, fractions))
         return state, dataclasses.replace(progress, bad_updates=bad), summary
 
     def _minibatches(self, policy: Transformer, groups: list[Group], batch: Batch) -> list[MiniBatch]:
@@ -66,13 +66,14 @@ class Updater:
         grads, report = self.gradient(state.policy.model, minibatch, moved)
         policy, norm = self.optimizer.apply(state.policy, grads, warmth * self.settings.learning_rate)
         del grads  # or the critic's would be held beside it
-        metrics, critic = merged({"grad_norm": norm}, report.metrics), state.critic
+        metrics, critic = merged({"grad_norm": norm, "critic_grad_norm": None}, report.metrics), state.critic
         if self.critic and critic:
             grads, metrics["value_loss"] = self.critic.gradient(critic.model, minibatch.groups, minibatch.batch)
             rate = warmth * self.settings.critic_learning_rate
             critic, metrics["critic_grad_norm"] = self.critic.optimizer.apply(critic, grads, rate)
         kept = jax.device_get(report.state) if math.isfinite(norm) else state.objective
-        return RunState(policy, critic, kept), {name: x.tolist() for name, x in metrics.items()}, report.fractions
+        numbers = {name: x.tolist() for name, x in metrics.items() if x is not None}
+        return RunState(policy, critic, kept), numbers, report.fractions
 
 
 def _applied(metrics: dict[str, Any]) -> bool:
@@ -81,7 +82,7 @@ def _applied(metrics: dict[str, Any]) -> bool:
 
 def _count_bad_update(before: int, step: int) -> int:
     if before + 1 >= _MAX_BAD_UPDATES:
-        raise UserError(
+        raise Stuck(
             f"Gradients were not finite in {_MAX_BAD_UPDATES} updates in a row, up to step {step}.\n"
             "Those were skipped. Try a lower train.learning_rate or model.dtype=float32."
         )
@@ -97,5 +98,5 @@ def _summary(updates: list[dict[str, Any]], fractions: list[Fractions]) -> dict[
     summary = {name: np.mean([updates[i][name] for i in chosen], axis=0).tolist() for name in updates[0]}
     totals = jax.tree.map(lambda *parts: np.sum(parts, axis=0), *jax.device_get([fractions[i] for i in chosen]))
     with np.errstate(invalid="ignore"):  # a share of nothing is NaN, and is logged as null
-        summary |= {name: (part / whole).tolist() for name, (part, whole) in totals.items()}
-    return summary | {"logp_gap": gaps[0], "skipped_updates": len(updates) - len(applied), "updates": updates}
+        summary = merged({name: (part / whole).tolist() for name, (part, whole) in totals.items()}, summary)
+    return merged({"logp_gap": gaps[0], "skipped_updates": len(updates) - len(applied), "updates": updates}, summary)

@@ -3,6 +3,8 @@
 import atexit
 import builtins
 import contextlib
+import functools
+import importlib
 import json
 import os
 import random
@@ -15,6 +17,11 @@ from typing import Any
 
 from ripo_jax.tasks.code import nodes
 from ripo_jax.tasks.code.wire import Wire
+
+if (3, 12) <= sys.version_info < (3, 14):
+    # These cap recursion through C at a few thousand calls, whatever the limit. So `lru_cache` becomes its Python twin.
+    del importlib.import_module("_functools")._lru_cache_wrapper
+    importlib.reload(functools)
 
 # Solutions in these data sets count on the names, as verl and PRIME provide them.
 _MODULES = "string re datetime collections heapq bisect copy math random statistics itertools functools operator io"

@@ -47,7 +47,7 @@ def export(
         _leftovers(folder)
     files = ModelFiles(model or record["model_location"], record["model_revision"])
     settings, tokenizer = files.json("config.json", required=True), Tokenizer(files)
-    arch = architecture(configs.check(record["config"]), settings)
+    arch = architecture(configs.stored(record["config"]), settings)
 
     with contextlib.ExitStack() as stack:
         base = stack.enter_context(weights.tensors_of(files, arch)) if arch.lora_rank else {}

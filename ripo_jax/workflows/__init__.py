@@ -1,0 +1,1 @@
+"""Whole jobs beside training itself, each behind one command or public function."""

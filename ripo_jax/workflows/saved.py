@@ -1,0 +1,44 @@
+"""Opens a run's model apart from training, on whatever devices are here."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from etils import epath
+
+from ripo_jax import hardware, hosts, sharding
+from ripo_jax.config import Config
+from ripo_jax.hub import ModelFiles
+from ripo_jax.models import weights
+from ripo_jax.models.transformer import Transformer
+from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.training import checkpoints
+from ripo_jax.training.layout import architecture, compute_type
+
+
+class SavedModel:
+    """Creating one loads no weights. A run's `record` says where its model is; without one, `model.path` does."""
+
+    def __init__(self, config: Config, record: Mapping[str, Any], devices: Sequence[jax.Device]) -> None:
+        self.files = ModelFiles(record.get("model_location", config.model.path), record.get("model_revision"))
+        self.arch = architecture(config, self.files.json("config.json", required=True))
+        self.tokenizer = Tokenizer(self.files)
+        self.dtype = compute_type(config, hardware.present(devices).chip)
+        # The default mesh. A run's own was for its machines, which need not be these.
+        self.mesh = sharding.make_mesh(devices, *sharding.mesh_shape(len(devices), width=self.arch.embed))
+        self.resident = weights.per_device(self.arch, self.mesh) * self.dtype.itemsize  # bytes on each device
+
+    def load(self, run: epath.Path, step: int) -> Transformer:
+        """The run's weights at a step. Those of step 0 are the model's own. Every host calls it."""
+        arch, mesh, original = self.arch, self.mesh, not step or self.arch.lora_rank
+        with hosts.together():
+            saved = checkpoints.find(run, step) if step else None
+            if original:
+                weights.verify(self.files, arch)
+        named = weights.load(self.files, arch, mesh, self.dtype).weights if original else {}
+        if saved:
+            trained = weights.abstract(arch, mesh).trained().items()
+            named |= saved.weights(
+                {k: jax.ShapeDtypeStruct(x.shape, self.dtype, sharding=x.sharding) for k, x in trained}
+            )
+        return Transformer(arch, weights.fresh(arch, mesh, jax.random.key(0)) | named)
