@@ -75,7 +75,7 @@ class Workload:
 
 class Bench:
     def __init__(self, work: Workload, limit: int, overrides: dict[str, Any]) -> None:
-        values = configs.base_config("grpo")
+        values = configs.base("grpo")
         sizes = {"prompts": work.prompts, "group_size": work.group_size, "max_prompt_tokens": work.prompt_tokens}
         values.update({"rollout": sizes | {"max_new_tokens": limit}, "train": {"minibatch_prompts": work.prompts // 2}})
         values.update_from_flattened_dict({"model.path": "random", "task.train": "random", **overrides})

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import ml_collections
 
-from ripo_jax import base_config
+from ripo_jax.config import base
 
 
 def get_config(objective: str = "grpo") -> ml_collections.ConfigDict:
-    config = base_config(objective)
+    config = base(objective)
     config.steps = 1_000_000  # the benchmark ends the process when it has its timings
     config.model.dtype = "float32"
     config.task.reward = f"{Path(__file__).with_name('reward.py')}:parity"

@@ -87,7 +87,7 @@ def main() -> None:
     given = parser.parse_args()
     print("| Devices | Median length | Spare prompts | Decode steps | Saved | Prefilled / trained | Stale tokens |")
     for devices, median, spare in itertools.product(given.devices, given.medians, [0, *given.spare]):
-        checked = config_files.load_config("ripo_qwen", {"rollout.spare_prompts": str(spare)})
+        checked = config_files.load("ripo_qwen", {"rollout.spare_prompts": str(spare)})
         machines = hardware.named(devices)
         sizes = Layout(checked, architecture(checked, QWEN3_1_7B), machines).sizes
         run = simulate(checked.rollout, sizes, machines.devices // sizes.tensor, problems(checked.rollout, median))

@@ -57,7 +57,7 @@ def uniform(config: configs.Config, repeats: int) -> dict[str, Any]:
 
 
 def disco(config: configs.Config, repeats: int) -> dict[str, Any]:
-    other = dataclasses.replace(config, objective=configs.base_config("disco").objective.to_dict())
+    other = dataclasses.replace(config, objective=configs.base("disco").objective.to_dict())
     learners = {"RIPO": Learner(config), "DisCO": Learner(other)}
     groups = learners["RIPO"].mixed_groups()
     works = {name: functools.partial(learner.update, groups) for name, learner in learners.items()}

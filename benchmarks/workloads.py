@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ripo_jax import BOX_INSTRUCTION
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import costs
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.tasks import sources
+from ripo_jax.tasks.sources import BOX_INSTRUCTION
 from ripo_jax.tokenizer import Tokenizer
 
 

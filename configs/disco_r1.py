@@ -7,7 +7,8 @@ from typing import Any
 
 import ml_collections
 
-from ripo_jax import BOX_INSTRUCTION, base_config
+from ripo_jax.config import base
+from ripo_jax.tasks.sources import BOX_INSTRUCTION
 
 # Unconfirmed: the learning rate of the baselines, and TRPA's parameters, which keep their own defaults.
 OBJECTIVES: dict[str, dict[str, Any]] = {
@@ -18,7 +19,7 @@ OBJECTIVES: dict[str, dict[str, Any]] = {
 
 
 def get_config(objective: str = "disco") -> ml_collections.ConfigDict:
-    config = base_config(objective, **OBJECTIVES.get(objective, {}))
+    config = base(objective, **OBJECTIVES.get(objective, {}))
     config.steps = 1400
     config.model.path = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
     config.task.train = "deepscaler"

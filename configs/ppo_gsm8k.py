@@ -5,11 +5,12 @@ The four clips that the paper compares are objective.clip = fixed (PPO's), dapo,
 
 import ml_collections
 
-from ripo_jax import BOX_INSTRUCTION, base_config
+from ripo_jax.config import base
+from ripo_jax.tasks.sources import BOX_INSTRUCTION
 
 
 def get_config(objective: str = "ppo") -> ml_collections.ConfigDict:
-    config = base_config(objective)  # γ = λ = 1 are verl's, and unconfirmed
+    config = base(objective)  # γ = λ = 1 are verl's, and unconfirmed
     config.steps = 435  # 15 epochs
     config.model.path = "Qwen/Qwen2.5-0.5B-Instruct"
     config.task.train = "tfds:gsm8k"

@@ -2,11 +2,11 @@
 
 import ml_collections
 
-from ripo_jax import base_config
+from ripo_jax.config import base
 
 
 def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
-    config = base_config(objective)
+    config = base(objective)
     config.steps = 12
     config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.task.train = "arithmetic"

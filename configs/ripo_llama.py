@@ -2,7 +2,7 @@
 
 import ml_collections
 
-from ripo_jax import recipe
+from ripo_jax.config_files import recipe
 
 
 def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:

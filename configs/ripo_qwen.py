@@ -4,7 +4,7 @@ from typing import Any
 
 import ml_collections
 
-from ripo_jax import base_config
+from ripo_jax.config import base
 
 # The paper's baselines have no KL term, and otherwise their own defaults. Unconfirmed: whether its DAPO had dynamic
 # sampling, its overlong buffer (here a fifth of the limit), whether its DCPO smoothed advantages, and Clip-Cov's eps.
@@ -15,7 +15,7 @@ OBJECTIVES: dict[str, dict[str, Any]] = {
 
 
 def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
-    config = base_config(objective, **OBJECTIVES.get(objective, {}))
+    config = base(objective, **OBJECTIVES.get(objective, {}))
     config.steps = 300
     config.model.path = "Qwen/Qwen3-1.7B-Base"
     config.task.train = "dapo_math_17k"

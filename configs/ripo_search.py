@@ -5,7 +5,7 @@ The paper names the model and the data. All else is unconfirmed: limits are Sear
 
 import ml_collections
 
-from ripo_jax import recipe
+from ripo_jax.config_files import recipe
 
 
 def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:

@@ -5,11 +5,11 @@ docs/study.md says how it was chosen. The results in study/results.jsonl hold fo
 
 import ml_collections
 
-from ripo_jax import base_config
+from ripo_jax.config import base
 
 
 def get_config(objective: str = "ripo") -> ml_collections.ConfigDict:
-    config = base_config(objective)
+    config = base(objective)
     config.steps = 20
     config.model.path = "countdown_model"
     config.task.train = "countdown"

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import ripo_jax
+from ripo_jax import config_files
 from ripo_jax.objectives import Batch
 
 
@@ -26,6 +27,6 @@ def leave_one_out(logp: jax.Array, batch: Batch, cap: float = 2.0) -> tuple[jax.
 # The trainer loads this file again, so the training must stay under this line.
 if __name__ == "__main__":
     settings = {"objective.name": f"{__file__}:leave_one_out", "objective.cap": 1.5, "steps": 4, "eval.every": 0}
-    config = ripo_jax.load_config("quickstart", settings | dict(word.split("=", 1) for word in sys.argv[1:]))
+    config = config_files.load("quickstart", settings | dict(word.split("=", 1) for word in sys.argv[1:]))
     for row in ripo_jax.train(config, time.strftime("runs/own_objective-%m%d-%H%M%S")):
         print(f"step {row['step']}: reward {row['reward']:.3f}, {row['capped']:.1%} of the tokens capped")

@@ -8,6 +8,7 @@ import sys
 import time
 
 import ripo_jax
+from ripo_jax import config_files
 
 
 def add(text: str, problem: ripo_jax.Problem) -> str:
@@ -26,6 +27,6 @@ if __name__ == "__main__":
         "steps": 2,
         "eval.every": 0,
     }
-    config = ripo_jax.load_config("quickstart", settings | dict(word.split("=", 1) for word in sys.argv[1:]))
+    config = config_files.load("quickstart", settings | dict(word.split("=", 1) for word in sys.argv[1:]))
     for row in ripo_jax.train(config, time.strftime("runs/own_tool-%m%d-%H%M%S")):
         print(f"step {row['step']}: reward {row['reward']:.3f}, {row['tool_calls']:.2f} calls an answer")

@@ -4,9 +4,10 @@ import sys
 import time
 
 import ripo_jax
+from ripo_jax import config_files
 
 settings = {"steps": 4, "eval.every": 0, "eval.samples": 1}
-config = ripo_jax.load_config("quickstart:disco", settings | dict(word.split("=", 1) for word in sys.argv[1:]))
+config = config_files.load("quickstart:disco", settings | dict(word.split("=", 1) for word in sys.argv[1:]))
 workdir = time.strftime("runs/from_python-%m%d-%H%M%S")  # in a folder that holds a run, `train` resumes it
 ripo_jax.train(config, workdir)
 

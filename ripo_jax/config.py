@@ -168,7 +168,7 @@ class _ObjectiveSection(ml_collections.ConfigDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "name" and self.get(key, value) != value:
-            raise UserError(f"objective.name cannot be changed later. Pass {value!r} to base_config() or recipe().")
+            raise UserError(f"objective.name cannot be changed later. Pass {value!r} to base() or recipe().")
         if key == "clip" and self.get(key, value) != value:
             for width in registry.widths(self["name"]) & set(self) - self._assigned:
                 super().__setitem__(width, "default")
@@ -176,7 +176,7 @@ class _ObjectiveSection(ml_collections.ConfigDict):
         self._assigned.add(key)
 
 
-def base_config(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
+def base(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
     """The defaults, for a config file to change, with this objective and these parameters of it."""
     values = dataclasses.asdict(Config(objective=_resolved({"name": objective, **params})))
     config = ml_collections.ConfigDict(values, type_safe=False)  # `check` has the types
@@ -189,7 +189,7 @@ def check(config: Config | ml_collections.ConfigDict | Mapping[str, Any]) -> Con
     if isinstance(config, Config):  # it may be a changed copy
         return stored(dataclasses.asdict(config))
     if isinstance(config, str | os.PathLike):
-        raise UserError(f"A config is needed here, and not its name. Pass ripo_jax.load_config({str(config)!r}).")
+        raise UserError(f"A config is needed here, and not its name. Pass config_files.load({str(config)!r}).")
     values = config.to_dict() if isinstance(config, ml_collections.ConfigDict) else dict(config)
     return stored(values | {"objective": _resolved(_objective(values))})
 

@@ -17,7 +17,7 @@ from ripo_jax.objectives import registry
 _BUNDLED = (Path(__file__).parent / "configs", Path(__file__).parent.parent / "configs")
 
 
-def load_config(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> config.Config:
+def load(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> config.Config:
     """`spec` is a file or a bundled config's name, then perhaps a colon and the objective. Keys may be dotted."""
     name, _, objective = os.fspath(spec).partition(":")
     overrides = flatten(overrides or {})
@@ -59,7 +59,5 @@ def recipe(name: str, objective: str = "") -> ml_collections.ConfigDict:
     if not isinstance(values, ml_collections.ConfigDict):
         raise UserError(f"{path} must define get_config(objective), which returns a ConfigDict.")
     if objective and values.get("objective", {}).get("name") != objective:
-        raise UserError(
-            f"{path} ignores the objective {objective}. Its get_config must pass it to base_config() or recipe()."
-        )
+        raise UserError(f"{path} ignores the objective {objective}. Its get_config must pass it to base() or recipe().")
     return values

@@ -118,7 +118,7 @@ def _proposal(own: Settings, tried: Sequence[_Tried]) -> Settings:
     while no run has learnt. From there on, twice the best rate if a quartering passed over that, a further factor of 2
     if the best rate is the lowest or highest, and else halfway to its better neighbour.
     """
-    config = config_files.load_config("study", own)
+    config = config_files.load("study", own)
     start, built_in = config.train.learning_rate, config.objective["name"] in objectives.NAMES
     knob = _WEIGHT if _WEIGHT in own else _DELTA if built_in and "delta" in config.objective else None
     firsts = [own | {knob: value} for value in _OPTIONS[knob]] if knob else [own]

@@ -137,7 +137,7 @@ def test_a_fault_in_an_own_objective_shows_before_weights_load(source, message, 
     "recipe", ["quickstart", "ripo_qwen", "ripo_llama", "disco_r1", "ppo_gsm8k", "ripo_code", "ripo_search", "study"]
 )
 def test_every_recipe_takes_every_objective(recipe):
-    assert [config_files.load_config(f"{recipe}:{name}", {}).objective["name"] for name in objectives.NAMES] == list(
+    assert [config_files.load(f"{recipe}:{name}", {}).objective["name"] for name in objectives.NAMES] == list(
         objectives.NAMES
     )
 
@@ -154,13 +154,11 @@ def test_every_recipe_takes_every_objective(recipe):
     ],
 )
 def test_each_paper_s_baselines_have_its_settings(spec, expected):
-    assert expected.items() <= config_files.load_config(spec, {}).objective.items()
+    assert expected.items() <= config_files.load(spec, {}).objective.items()
 
 
 def test_switching_a_part_off_drops_the_recipe_s_settings_for_it():
-    assert (
-        "overlong_buffer" not in config_files.load_config("disco_r1:dapo", {"objective.overlong_factor": "0"}).objective
-    )
+    assert "overlong_buffer" not in config_files.load("disco_r1:dapo", {"objective.overlong_factor": "0"}).objective
 
 
 def test_a_fault_in_a_config_file_names_its_line(tmp_path):
@@ -173,7 +171,7 @@ def test_a_fault_in_a_config_file_names_its_line(tmp_path):
     ("line", "message"), [("config.objective.name = objective", "cannot be changed"), ("", "ignores the objective")]
 )
 def test_one_objective_never_runs_under_another_s_name(line, message, tmp_path):
-    head = "from ripo_jax import recipe\ndef get_config(objective):\n    config = recipe('quickstart')"
+    head = "from ripo_jax.config_files import recipe\ndef get_config(objective):\n    config = recipe('quickstart')"
     (tmp_path / "mine.py").write_text(f"{head}\n    {line}\n    return config")
     with pytest.raises(SystemExit, match=message):
         cli.main([f"--config={tmp_path}/mine.py:grpo"])
@@ -190,7 +188,7 @@ def test_one_objective_never_runs_under_another_s_name(line, message, tmp_path):
     ],
 )
 def test_another_clip_brings_its_own_eps(name, keys, bounds):
-    config = config_files.load_config(f"quickstart:{name}", {f"objective.{key}": value for key, value in keys.items()})
+    config = config_files.load(f"quickstart:{name}", {f"objective.{key}": value for key, value in keys.items()})
     assert [float(x) for x in objectives.make(**config.objective).bounds(0.0)] == pytest.approx(bounds)
     for order in (list(keys), list(reversed(keys))):
         in_a_file = config_files.recipe("quickstart", name).lock()
@@ -200,7 +198,7 @@ def test_another_clip_brings_its_own_eps(name, keys, bounds):
 
 
 def test_a_changed_copy_of_a_config_gets_its_objective_s_defaults():
-    config = config_files.load_config("quickstart:disco")
+    config = config_files.load("quickstart:disco")
     assert check(dataclasses.replace(config, objective={"name": "disco"})) == config
     for objective, message in (({}, "objective.name is not set"), ("grpo", "objective is a section")):
         with pytest.raises(UserError, match=message):
@@ -215,7 +213,7 @@ def test_the_version(capsys):
 
 def test_overrides_take_the_type_of_their_key():
     texts = {"objective.name": "disco", "objective.tau": "5", "train.grad_clip": "None", "train.mask_truncated": "True"}
-    config = config_files.load_config("ripo_qwen", texts | {"task.instruction": "none", "steps": "1e3"})
+    config = config_files.load("ripo_qwen", texts | {"task.instruction": "none", "steps": "1e3"})
     assert (config.objective["tau"], config.train.grad_clip, config.train.mask_truncated) == (5.0, None, True)
     assert (config.task.instruction, config.steps) == ("none", 1000) and "delta_low" not in config.objective
 
@@ -229,7 +227,7 @@ def test_overrides_take_the_type_of_their_key():
     ],
 )
 def test_recipes_have_the_papers_settings(recipe, expected):
-    c = config_files.load_config(recipe, {})
+    c = config_files.load(recipe, {})
     train, rollout = c.train, c.rollout
     assert (
         c.objective["name"],

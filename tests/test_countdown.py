@@ -125,6 +125,6 @@ def test_a_brief_warm_start_learns_the_form_of_an_answer(tmp_path, monkeypatch):
     tokenizer = Tokenizer(hub.ModelFiles("countdown_model"))
     numbers = " ".join(map(str, range(1, 100)))
     assert len(set(tokenizer.encode(numbers))) == 99 and tokenizer.decode(tokenizer.encode(numbers)) == numbers
-    config = config_files.load_config("study", {"steps": "1", "eval.every": "0"})
+    config = config_files.load("study", {"steps": "1", "eval.every": "0"})
     (row,) = loop.train(config, tmp_path / "run", devices=jax.devices()[:1])
     assert row["no_answer_share"] < 0.7 and row["entropy"] < np.log(tokenizer.size) / 2 and row["logp_gap"] < 1e-3

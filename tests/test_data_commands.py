@@ -10,7 +10,8 @@ import needs
 import processes
 import pytest
 
-from ripo_jax import BOX_INSTRUCTION, cli
+from ripo_jax import cli
+from ripo_jax.tasks.sources import BOX_INSTRUCTION
 
 # The real builder, with its download replaced by the samples.
 TFDS = """

@@ -70,7 +70,7 @@ def test_the_quickstart_s_model_exports(rank, tmp_path):
     keys |= {"rollout.prompts": 1, "rollout.group_size": 2, "rollout.max_new_tokens": 2, "train.minibatch_prompts": 1}
     keys |= {"train.microbatch_tokens": 32, "train.learning_rate": 1e-4, "task.train": tmp_path / "sum.jsonl"}
     (tmp_path / "sum.jsonl").write_text('{"prompt": "Compute 17 + 25.", "answer": 42}')
-    config = config_files.load_config("quickstart", {key: str(value) for key, value in keys.items()})
+    config = config_files.load("quickstart", {key: str(value) for key, value in keys.items()})
     loop.train(config, tmp_path / "run", devices=ONE)
     export.export(tmp_path / "run", tmp_path / "out", dtype="float32")
     assert_transformers_gives_the_trained_logits(config, tmp_path / "run", tmp_path / "out", 1e-3)

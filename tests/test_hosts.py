@@ -127,7 +127,7 @@ for workdir, keys in [
     (shared, {{"steps": "3"}}),
 ]:
     try:
-        print("Outcome", json.dumps(len(loop.train(config_files.load_config({config!r}, keys), workdir))))
+        print("Outcome", json.dumps(len(loop.train(config_files.load({config!r}, keys), workdir))))
     except UserError as error:
         print("Outcome", json.dumps(str(error)))
 """

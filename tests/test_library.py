@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pkgutil
 import re
 import runpy
 import subprocess
@@ -14,11 +15,18 @@ import tiny
 import twins
 
 import ripo_jax
-from ripo_jax import cli, objectives
+from ripo_jax import cli, config_files, objectives
 from ripo_jax.objectives import own
 from ripo_jax.workflows import export
 
 EXAMPLES = needs.ROOT / "examples"
+IN_MODULES = [
+    "config.base",
+    "config_files.load",
+    "config_files.recipe",
+    "reporting.report.write",
+    "tasks.sources.BOX_INSTRUCTION",
+]
 
 
 def example(name, monkeypatch, capsys, *words):
@@ -36,6 +44,36 @@ def test_the_manual_has_every_public_name_with_its_signature(module):
     assert f"`Policy.sample{bare(ripo_jax.Policy.sample).replace('self, ', '')}`" in text
 
 
+@pytest.mark.parametrize("name", IN_MODULES)
+def test_the_manual_has_the_public_names_of_the_modules(name):
+    text = (needs.ROOT / "docs/library.md").read_text().replace('"', "'")
+    value = pkgutil.resolve_name(f"ripo_jax.{name}")
+    assert f"`{name}{bare(value) if inspect.isfunction(value) else ''}`" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [
+        ("config.base", "objective"),
+        ("config_files.load", "spec overrides"),
+        ("config_files.recipe", "name objective"),
+        ("objectives.make", "name"),
+        (
+            "objectives.Batch",
+            "old_logp mask rewards ref_logp entropy sampler_logp values advantages returns levels problems key "
+            "state max_len",
+        ),
+        ("training.loop.train", "config workdir devices branch"),
+        ("reporting.report.write", "runs out paper"),
+    ],
+)
+def test_released_calls_work_by_position_and_by_keyword(name, released):
+    """Users' programs pass these arguments, so the list changes only with an upgrade step for them."""
+    signature = inspect.signature(pkgutil.resolve_name(f"ripo_jax.{name}"))
+    arguments = {word: word for word in released.split()}
+    assert signature.bind(*arguments).arguments == signature.bind(**arguments).arguments == arguments
+
+
 def bare(function):
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
     return str(inspect.Signature(parameters))
@@ -47,19 +85,20 @@ def test_importing_the_package_loads_nothing():
 
 
 def test_examples_and_configs_use_only_public_names():
+    public = {*ripo_jax.__all__, *IN_MODULES, "config_files", *(f"objectives.{name}" for name in objectives.__all__)}
     for file in [*EXAMPLES.glob("*.py"), *needs.ROOT.glob("configs/*.py")]:
         text = file.read_text()
-        used = re.findall(r"\bripo_jax\.(\w+)", text) + ", ".join(re.findall(r"from ripo_jax import (.*)", text)).split(
-            ", "
-        )
-        assert set(filter(None, used)) <= set(ripo_jax.__all__), file
+        used = re.findall(r"(?<!from )\bripo_jax\.(\w+)", text) + re.findall(r"\bconfig_files\.\w+", text)
+        for module, names in re.findall(r"from ripo_jax\.?(\S*) import (.*)", text):
+            used += [f"{module}.{name}".lstrip(".") for name in names.split(", ")]
+        assert set(used) <= public, file
 
 
 def test_a_config_may_be_a_path_with_nested_overrides(tmp_path):
-    nested = ripo_jax.load_config(needs.ROOT / "configs/disco_r1.py", {"train": {"learning_rate": 3e-6}})
-    assert nested == ripo_jax.load_config("disco_r1", {"train.learning_rate": 3e-6})
+    nested = config_files.load(needs.ROOT / "configs/disco_r1.py", {"train": {"learning_rate": 3e-6}})
+    assert nested == config_files.load("disco_r1", {"train.learning_rate": 3e-6})
     assert (nested.train.learning_rate, nested.train.minibatch_prompts) == (3e-6, 32)
-    with pytest.raises(ripo_jax.UserError, match=r"load_config\('quickstart'\)"):
+    with pytest.raises(ripo_jax.UserError, match=r"config_files.load\('quickstart'\)"):
         ripo_jax.train("quickstart", tmp_path)
     with pytest.raises(ripo_jax.UserError, match="steps must be"):
         ripo_jax.train(dataclasses.replace(nested, steps=-1), tmp_path)

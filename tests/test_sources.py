@@ -8,10 +8,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from ripo_jax import BOX_INSTRUCTION
 from ripo_jax.errors import UserError
 from ripo_jax.tasks import files, formats, maths, overlap, sources
 from ripo_jax.tasks.problem import MAX_ROW, Problem
+from ripo_jax.tasks.sources import BOX_INSTRUCTION
 
 ROWS = [{"prompt": "π + 1?", "answer": "007", "level": 3}, {"prompt": "half?", "answer": "1/2", "level": 1}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -195,8 +195,8 @@ def test_an_own_objective_joins_with_one_argument(model_dir, tmp_path, monkeypat
     """On a tiny config, with the least budget and seeds."""
     base = tiny.run_config(model_dir, tmp_path, steps=1, task__eval=str(tmp_path / "problems.jsonl"))
     small = {key: str(value) for key, value in base.flat().items() if not key.startswith("objective.")}
-    load = config_files.load_config
-    monkeypatch.setattr(config_files, "load_config", lambda _, own: load("study", small | own))
+    load = config_files.load
+    monkeypatch.setattr(config_files, "load", lambda _, own: load("study", small | own))
     least = {"BUDGET": 1, "SEEDS": range(2), "_TUNING": {"eval.every": "0"}, "MODEL": str(model_dir)}
     for name, value in least.items():
         monkeypatch.setattr(plan, name, value)

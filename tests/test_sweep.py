@@ -32,9 +32,7 @@ def flags(model_dir, tmp_path):
     """For a sweep of tiny runs."""
     config = tiny.run_config(model_dir, tmp_path, task__eval=str(tmp_path / "problems.jsonl"), eval__samples=1)
     values = {key: value for key, value in config.flat().items() if not key.startswith("objective.")}
-    source = (
-        "from ripo_jax import base_config\ndef get_config(objective='ripo'):\n    config = base_config(objective)\n"
-    )
+    source = "from ripo_jax.config import base\ndef get_config(objective='ripo'):\n    config = base(objective)\n"
     (tmp_path / "recipe.py").write_text(f"{source}    config.update_from_flattened_dict({values})\n    return config\n")
     (tmp_path / "own.py").write_text(OWN)
     return ["sweep", f"--config={tmp_path / 'recipe.py'}"]

@@ -112,7 +112,7 @@ def run_config(model_dir, folder, objective="ripo", reward="parity", **changes):
     problems = [{"prompt": f"{7**i % 1000}+{i}" * (1 + i % 3), "answer": "0"} for i in range(10)]
     (folder / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in problems))
     (folder / "rewards.py").write_text(REWARDS)
-    values = config.base_config(objective)
+    values = config.base(objective)
     values.update_from_flattened_dict(
         {
             "steps": 2,

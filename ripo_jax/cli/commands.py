@@ -68,7 +68,7 @@ def plan(given: Namespace) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(hardware.GPU_MEMORY_SHARE))
     from ripo_jax.planning import estimate, report
 
-    checked = config_files.load_config(given.config, given.overrides)
+    checked = config_files.load(given.config, given.overrides)
     figures = estimate.plan(checked, given.devices or given.topology, given.median_tokens, bool(given.topology))
     print(json.dumps(figures, indent=2) if given.json else report.text(figures))
 
@@ -106,7 +106,7 @@ def _start(given: Namespace) -> config.Config:
     join_hosts(given)
     with hosts.together():
         if given.config:
-            return config_files.load_config(given.config, given.overrides)
+            return config_files.load(given.config, given.overrides)
         # The sizes that the run was given were for its machines, which need not be these.
         sizes = {f"rollout.{key}": "none" for key in ("slots", "tensor", "cache_tokens")} | {
             "rollout.attention": "auto"

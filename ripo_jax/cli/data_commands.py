@@ -87,7 +87,7 @@ def _config(given: Namespace) -> "Config | None":
     from ripo_jax import config, config_files
 
     if given.config:
-        return config_files.load_config(given.config, given.overrides)
+        return config_files.load(given.config, given.overrides)
     sections: dict[str, dict[str, str]] = {name: {} for name in _SECTIONS}
     for key, text in given.overrides.items():
         section, _, field = key.partition(".")

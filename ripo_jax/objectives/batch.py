@@ -25,7 +25,6 @@ class Batch:
     old_logp: jax.Array  # [Q, G, T] under the policy that sampled
     mask: jax.Array  # [Q, G, T] true or 1 on live tokens; it may have holes
     rewards: jax.Array  # [Q, G]
-    _: dataclasses.KW_ONLY
     ref_logp: jax.Array | None = None  # [Q, G, T] under the frozen reference policy
     entropy: jax.Array | None = None  # [Q, G, T] of the current policy; the only field that carries gradient
     sampler_logp: jax.Array | None = None  # [Q, G, T] as the sampler computed them, which `old_logp` need not be

@@ -13,12 +13,12 @@ from pathlib import Path, PurePosixPath
 from ripo_jax import hub
 from ripo_jax.errors import UserError
 from ripo_jax.tasks import arithmetic, columns, countdown, files, tfds
-from ripo_jax.tasks.catalogue import KNOWN, Known
+from ripo_jax.tasks.catalogue import BOX_INSTRUCTION, KNOWN, Known
 from ripo_jax.tasks.code import rows as code
 from ripo_jax.tasks.layout import Layout, WrongTask
 from ripo_jax.tasks.problem import MAX_CODE_ROW, MAX_ROW, Problem, Row, Rows
 
-__all__ = ["Layout", "Source", "WrongTask", "load", "responses"]
+__all__ = ["BOX_INSTRUCTION", "Layout", "Source", "WrongTask", "load", "responses"]
 
 _log = logging.getLogger(__name__)
 _GENERATED: dict[str, Callable[[], Rows]] = {

@@ -28,7 +28,6 @@ _NOTHING_TO_COMPARE = (
 def train(
     config: Config | ml_collections.ConfigDict,
     workdir: str | os.PathLike[str],
-    *,
     devices: Sequence[jax.Device] | None = None,
     branch: str | None = None,
 ) -> list[dict[str, Any]]:

@@ -92,7 +92,7 @@ def _experiment(spec: str, common: Overrides, own: Overrides) -> tuple[str, conf
         raise UserError(f"--config.{twice[0]} is for every run, but --objectives, --variant or --grid sets it too.")
     settings = [f"{key.removeprefix('objective.')}={value}" for key, value in own.items() if key != "objective.name"]
     try:
-        config = config_files.load_config(spec, {"log.report": "false", **common, **own})
+        config = config_files.load(spec, {"log.report": "false", **common, **own})
     except UserError as error:
         which = " ".join([own.get("objective.name", spec), *settings])
         raise UserError(f"{which}: {error}") from error
