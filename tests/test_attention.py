@@ -1,11 +1,10 @@
-"""Each accelerator kernel against plain attention, in an interpreter, and lowered for its platform."""
+"""Each accelerator kernel against plain attention, in an interpreter."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 import pytest
-import tiny
 from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode  # public only from JAX 0.11
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
@@ -14,8 +13,6 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from ripo_jax import hardware
 from ripo_jax.errors import UserError
 from ripo_jax.models import backends, comparisons
-from ripo_jax.rollout.sampling import Sampling
-from ripo_jax.training.layout import Layout, architecture
 
 
 def assert_small(errors, tolerance=comparisons.TOLERANCE):
@@ -80,19 +77,6 @@ def test_the_comparisons_notice_a_wrong_mask():
 
     assert min(comparisons.packed_errors(Unmasked("", ""), 2, 1, 8, length=128).values()) > comparisons.TOLERANCE
     assert comparisons.paged_errors(Unmasked("", ""), 2, 1, 8, lengths=(5, 70))["output"] > comparisons.TOLERANCE
-
-
-@pytest.mark.parametrize(
-    ("devices", "platform", "calls"), [("h100:4", "cuda", "mosaic_gpu"), ("v5e:2x2", "tpu", "tpu_custom_call")]
-)
-def test_the_sharded_programs_lower_with_their_kernels(devices, platform, calls, settings):
-    config = settings(mesh__fsdp=2, mesh__tensor=2, rollout__tensor=4, train__microbatch_tokens=512)
-    layout = Layout(config, architecture(config, tiny.CONFIG | {"head_dim": 128}), hardware.named(devices))
-    mesh, sampling = layout.mesh(jax.devices()), Sampling(tiny.VOCAB, (tiny.EOS,))
-    gradient = layout.updater(mesh, sampling).gradient
-    update = gradient.trace(512, jax.eval_shape(gradient.prepare, layout.blank_minibatch(1)))
-    for program, kernels in ((layout.sampler(mesh, sampling).trace()["decode"], 1), (update, 3)):
-        assert program.lower(lowering_platforms=(platform,)).as_text().count(f"custom_call @{calls}") == kernels
 
 
 @pytest.mark.parametrize(

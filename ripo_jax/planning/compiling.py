@@ -11,7 +11,7 @@ import jax
 from jax.experimental import topologies
 
 from ripo_jax.errors import UserError
-from ripo_jax.rollout.sampling import Sampling
+from ripo_jax.planning import programs
 from ripo_jax.training.layout import Layout
 
 _log = logging.getLogger(__name__)
@@ -31,29 +31,14 @@ def figures(layout: Layout, topology: str) -> dict[str, Any]:
 
     `gathers` has the shapes that its all-gathers produce.
     """
-    devices = _devices(layout, topology)
-    mesh, rollout = layout.mesh(devices), layout.config.rollout
-    sampling = Sampling(layout.arch.vocab, (0,), rollout.temperature, rollout.top_p, rollout.top_k)
-    sampler = layout.sampler(mesh, sampling)
-    updater, resident = layout.updater(mesh, sampling), layout.memory.resident()
-    batch = jax.eval_shape(updater.gradient.prepare, layout.blank_minibatch(problems=1))
-
-    # With each program: the resident parts that are among its arguments already.
-    programs = {"weight copy": (sampler.replicas.trace(), resident["weights"])}
-    programs |= {name: (traced, 0) for name, traced in sampler.trace().items()}
-    for length in sorted({layout.fullest_row, layout.packer.lengths[-1]}):
-        programs[f"update, {length} tokens"] = (updater.gradient.trace(length, batch), resident["weights"])
-    if updater.critic:
-        programs["critic's update"] = (updater.critic.trace(layout.fullest_row, batch), resident["critic"] // 3)
-    trained = resident["optimizer"] * 3 // 2
-    programs["optimizer"] = (updater.optimizer.trace(), trained)
-    return {name: _compile(name, traced, sum(resident.values()) - own) for name, (traced, own) in programs.items()}
+    traced = programs.trace(layout, _devices(layout, topology))
+    return {name: _compile(name, program) for name, program in traced.items()}
 
 
-def _compile(name: str, traced: jax.stages.Traced, beside: int) -> dict[str, Any]:
+def _compile(name: str, program: programs.Program) -> dict[str, Any]:
     _log.info("Compiling: %s.", name)
     try:
-        compiled = traced.lower().compile()
+        compiled = program.traced.lower().compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -63,14 +48,14 @@ def _compile(name: str, traced: jax.stages.Traced, beside: int) -> dict[str, Any
     temporaries = used.peak_memory_in_bytes - used.argument_size_in_bytes
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(_GATHERED.findall(compiled.as_text() or "")))
     gathers = [[int(n) for n in shape.split(",")] for shape in sorted(set(shapes))]
-    return {"temporaries": temporaries, "peak": beside + used.peak_memory_in_bytes, "gathers": gathers}
+    return {"temporaries": temporaries, "peak": program.beside + used.peak_memory_in_bytes, "gathers": gathers}
 
 
 def _devices(layout: Layout, topology: str) -> list[jax.Device]:
     if layout.machines.chip.platform != "tpu":
         raise UserError(f"--topology compiles for TPUs only. For an estimate, use --devices={topology}.")
     if not importlib.util.find_spec("libtpu"):
-        raise UserError(f'--topology needs libtpu: pip install "jax[tpu]". For an estimate, use --devices={topology}.')
+        raise UserError(f'--topology needs libtpu: pip install ".[tpu]". For an estimate, use --devices={topology}.')
     for key, value in (_OFFLINE | {"TPU_LOG_DIR": tempfile.gettempdir() + "/tpu_logs"}).items():
         os.environ.setdefault(key, value)
     # A v4 chip has two cores, which the cloud presents as one device. The compiler does so only when asked.

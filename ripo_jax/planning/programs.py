@@ -1,0 +1,35 @@
+"""A run's programs at their largest shapes, traced without weights."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from ripo_jax.rollout.sampling import Sampling
+from ripo_jax.training.layout import Layout
+
+
+class Program(NamedTuple):
+    traced: jax.stages.Traced
+    beside: int  # the bytes that stay on a device while it runs, and are not among its arguments
+
+
+def trace(layout: Layout, devices: Sequence[jax.Device]) -> dict[str, Program]:
+    """The weight copy, prefill, decode, the update at its fullest row and its longest, and the optimizer."""
+    mesh, rollout = layout.mesh(devices), layout.config.rollout
+    sampling = Sampling(layout.arch.vocab, (0,), rollout.temperature, rollout.top_p, rollout.top_k)
+    sampler, updater = layout.sampler(mesh, sampling), layout.updater(mesh, sampling)
+    batch = jax.eval_shape(updater.gradient.prepare, layout.blank_minibatch(problems=1))
+    resident = layout.memory.resident()
+
+    def program(traced: jax.stages.Traced, resident_arguments: int = 0) -> Program:
+        return Program(traced, sum(resident.values()) - resident_arguments)
+
+    programs = {"weight copy": program(sampler.replicas.trace(), resident["weights"])}
+    programs |= {name: program(traced) for name, traced in sampler.trace().items()}
+    for length in sorted({layout.fullest_row, layout.packer.lengths[-1]}):
+        programs[f"update, {length} tokens"] = program(updater.gradient.trace(length, batch), resident["weights"])
+    if updater.critic:
+        programs["critic's update"] = program(updater.critic.trace(layout.fullest_row, batch), resident["critic"] // 3)
+    programs["optimizer"] = program(updater.optimizer.trace(), resident["optimizer"] * 3 // 2)
+    return programs

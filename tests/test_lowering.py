@@ -1,0 +1,47 @@
+"""The real programs, at a recipe's full size, lower for each kind of chip.
+
+That checks tracing, sharding annotations and Pallas's rules for blocks. Nothing is partitioned, compiled or run.
+"""
+
+import json
+import subprocess
+import sys
+
+import needs
+import pytest
+
+CUT = ["mesh.tensor=2", "rollout.tensor=4"]
+CHIPS = {  # the kind of device, its cores, and the name of a call to a kernel
+    "v5e": ("TPU v5 lite", 1, "tpu_custom_call"),
+    "v6e": ("TPU v6 lite", 1, "tpu_custom_call"),
+    "v5p": ("TPU v5", 2, "tpu_custom_call"),
+    "h100": ("NVIDIA H100 80GB HBM3", 132, "mosaic_gpu_v2"),
+}
+
+
+@pytest.mark.parametrize(
+    ("devices", "recipe", "model", "keys", "longest"),
+    [
+        ("v5e:2x2", "ripo_qwen", "Qwen3-1.7B", ["train.remat=full"], 16_384),
+        ("v6e:4x4", "ripo_qwen", "Qwen3-8B", ["train.remat=light", *CUT], 16_384),
+        ("v5p:2x2x1", "ripo_qwen", "Qwen3-1.7B", ["train.remat=light"], 16_384),
+        ("h100:8", "ripo_qwen", "Qwen3-1.7B", ["train.remat=light"], 16_384),
+        ("h100:8", "disco_r1", "DeepSeek-R1-Distill-Qwen-1.5B", ["train.remat=full", *CUT], 9216),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_recipe_lowers_with_the_chip_s_kernels(devices, recipe, model, keys, longest):
+    kind, cores, kernel = CHIPS[devices.partition(":")[0]]
+    folder = needs.shared("data/models") / model
+    arguments = [devices, str(cores), recipe, f"model.path={folder}", *keys]
+    result = subprocess.run([sys.executable, needs.ROOT / "tests/lowering.py", *arguments], capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()[-3000:]
+    found = json.loads(result.stdout)
+    assert found["devices_seen"] == [kind]
+
+    kernels = {name: calls.count(kernel) for name, calls in found["custom_calls"].items()}
+    updates = {name: kernels.pop(name) for name in list(kernels) if name.startswith("update")}
+    assert kernels == {"weight copy": 0, "prefill": 0, "decode": 1, "optimizer": 0}
+    # One forwards, one for the queries' gradient, and one for the keys' and values'. Recomputing repeats the first.
+    assert set(updates.values()) == {4 if "train.remat=full" in keys else 3}
+    assert max(int(name.split()[1]) for name in updates) >= longest
