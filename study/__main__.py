@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ripo_jax import allocator, cli, storage
-from ripo_jax.cli import commands
+from ripo_jax.cli import compilation_cache
 from ripo_jax.errors import Stuck, UserError
 from ripo_jax.workflows import sweep
 from study import page, plan, results
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> None:
 
 def _run_all(names: list[str], file: Path, workdir: str) -> int:
     allocator.keep_freed_memory()
-    commands.use_compilation_cache()
+    compilation_cache.use()
     known, methods = results.read(file), [name for name in names if name != "real"]
     for trial in plan.trials(methods, known):  # a wrong name shows before the first run
         _ = trial.key

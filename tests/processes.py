@@ -76,11 +76,15 @@ class Process(subprocess.Popen):
 
 
 @contextlib.contextmanager
-def launched(folder, *arguments, hosts=1, devices=1, code=""):
+def launched(folder, *arguments, hosts=1, devices=1, code="", envs=None):
+    """`envs` has each host's own environment variables."""
     address = f"127.0.0.1:{free_port()}"
     with contextlib.ExitStack() as stack:
         flags = [[f"--coordinator={address}", f"--processes={hosts}", f"--process-id={i}"] for i in range(hosts)]
-        yield [stack.enter_context(Process(folder, [*arguments, *own * (hosts > 1)], devices, code)) for own in flags]
+        yield [
+            stack.enter_context(Process(folder, [*arguments, *own * (hosts > 1)], devices, code, env))
+            for own, env in zip(flags, envs or [None] * hosts, strict=True)
+        ]
 
 
 @contextlib.contextmanager

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import jax
 
-from ripo_jax import cache, config, config_files, hardware, hosts, records, storage
+from ripo_jax import config, config_files, hardware, hosts, records, storage
+from ripo_jax.cli import compilation_cache
 from ripo_jax.errors import UserError
 from ripo_jax.evaluation import text
 
@@ -84,20 +85,12 @@ def check(given: Namespace) -> None:
     sys.exit(0 if passed else 1)
 
 
-def use_compilation_cache(workdir: str = "") -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        # Machines that write to a bucket may be replaced, and their disks with them.
-        folder = f"{workdir.rstrip('/')}/xla" if workdir.startswith("gs://") else str(cache.home() / "xla")
-        jax.config.update("jax_compilation_cache_dir", folder)
-    if "://" in jax.config.values["jax_compilation_cache_dir"]:  # XLA would put its own there too, and cannot
-        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-
-
 def join_hosts(given: Namespace) -> None:
     """It must come before anything that touches a device. A config may do that."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(hardware.GPU_MEMORY_SHARE))
-    use_compilation_cache(given.workdir or "" if given.command in ("train", "sweep") else "")
     hosts.join(given.coordinator, given.processes, given.process_id)
+    with hosts.together():
+        compilation_cache.use(given.workdir if given.command in ("train", "sweep") else None)
     if not hosts.is_leader():
         logging.getLogger("ripo_jax").setLevel(logging.ERROR)
 
