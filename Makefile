@@ -1,4 +1,5 @@
 PYTHON ?= python3
+GPU_TEST_SECONDS ?= 180
 
 .PHONY: install quickstart test test-slow test-tpu test-gpu benchmark lint
 
@@ -19,8 +20,10 @@ test-tpu: install
 		"$$(.venv/bin/python -c "import importlib.metadata as m; print(*{r.split(';')[0] for r in m.requires('jax') if r.startswith('libtpu')})")"
 	.venv/bin/python -m pytest -m tpu
 
+# Nothing can interrupt a kernel that hangs. So the tests run in a worker, which is ended at the limit and replaced.
 test-gpu: install
-	.venv/bin/python -m pytest -m gpu
+	.venv/bin/python -m pytest tests/test_gpu.py -m gpu --verbose --durations=0 -n 1 --max-worker-restart=100 \
+		-o faulthandler_timeout=$(GPU_TEST_SECONDS) -o faulthandler_exit_on_timeout=true
 
 # As in: make benchmark ARGS="long short --no-peer"
 benchmark: install

@@ -1,4 +1,4 @@
-"""The kernels and whole runs on a real GPU: `pytest -m gpu`."""
+"""The kernels and whole runs on a real GPU: `make test-gpu`."""
 
 import json
 
