@@ -58,9 +58,17 @@ def test_imports_run_one_way():
             assert inside or depth(module) < depth(other) or depth(other) == len(LAYERS), (module, other)
 
 
+def requirements():
+    return [Requirement(line.partition("#")[0]) for line in (needs.ROOT / "requirements.txt").read_text().splitlines()]
+
+
+def test_no_later_release_of_jax_flax_or_orbax_is_installed_untried():
+    operators = {one.name: {bound.operator for bound in one.specifier} for one in requirements()}
+    assert all("<=" in operators[name] for name in ("jax", "flax", "orbax-checkpoint"))
+
+
 def test_the_requirements_are_what_the_package_imports():
-    lines = [line.partition("#")[0] for line in (needs.ROOT / "requirements.txt").read_text().splitlines()]
-    required = [Requirement(line) for line in lines]
+    required = requirements()
     assert all(any(bound.operator == ">=" for bound in requirement.specifier) for requirement in required)
 
     tops = {name.split(".")[0] for file in FILES.values() for name in imported(file)} - {"ripo_jax"}
