@@ -36,6 +36,6 @@ lint: install
 	.venv/bin/mypy
 
 .venv/installed: requirements.txt pyproject.toml
-	$(PYTHON) -m venv .venv
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet -e ".[test]"
 	touch $@

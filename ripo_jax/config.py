@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import ml_collections
@@ -161,10 +161,11 @@ _OPERATIONAL = {
 class _ObjectiveSection(ml_collections.ConfigDict):
     """It holds every parameter of one objective, so another name would keep them, and another clip the widths."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, assigned: Iterable[str] = (), **kwargs: Any) -> None:
+        """`assigned` has the keys that were chosen, and are not the objective's defaults."""
         object.__setattr__(self, "_assigned", set())
         super().__init__(*args, **kwargs)
-        self._assigned.clear()
+        object.__setattr__(self, "_assigned", set(assigned))
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "name" and self.get(key, value) != value:
@@ -180,7 +181,7 @@ def base(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
     """The defaults, for a config file to change, with this objective and these parameters of it."""
     values = dataclasses.asdict(Config(objective=_resolved({"name": objective, **params})))
     config = ml_collections.ConfigDict(values, type_safe=False)  # `check` has the types
-    config.objective = _ObjectiveSection(values["objective"], type_safe=False)
+    config.objective = _ObjectiveSection(values["objective"], assigned=params, type_safe=False)
     return config
 
 

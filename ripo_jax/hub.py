@@ -26,10 +26,11 @@ class ModelFiles:
     def __init__(self, path: str, revision: str | None = None) -> None:
         self.path = path
         self.revision = revision
-        self._folder = cache.folder(path, str(_MADE_VERSION), _make) if path == _MADE else Path(path).expanduser()
+        made = path == _MADE and not Path(path).is_dir()  # a folder comes first, as it does before a Hub id
+        self._folder = cache.folder(path, str(_MADE_VERSION), _make) if made else Path(path).expanduser()
         self._local = self._folder.is_dir()
         # Valid from any working directory.
-        self.location = str(self._folder.resolve()) if self._local and path != _MADE else path
+        self.location = str(self._folder.resolve()) if self._local and not made else path
         if not self._local:
             with _explained(f"model.path={path} is not a folder, and the Hugging Face Hub did not supply it"):
                 config = huggingface_hub.hf_hub_download(path, "config.json", revision=revision)

@@ -19,7 +19,7 @@ from ripo_jax.training.layout import Layout, architecture
 
 
 def pose_as(chip, cores):
-    """Code that asks a mesh for its device, Pallas included, is told of this chip."""
+    """Code that asks the abstract mesh for its device, Pallas included, is told of this chip."""
     device = AbstractDevice(device_kind=chip.name, num_cores=cores, platform=chip.platform)
     Mesh.abstract_mesh = property(
         lambda mesh: AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)

@@ -9,7 +9,7 @@ import needs
 import pytest
 
 from ripo_jax import cli, config_files, hardware, objectives
-from ripo_jax.config import check
+from ripo_jax.config import base, check
 from ripo_jax.errors import UserError
 from ripo_jax.models import weights
 
@@ -195,6 +195,12 @@ def test_another_clip_brings_its_own_eps(name, keys, bounds):
         for key in order:
             setattr(in_a_file.objective, key, keys[key])
         assert check(in_a_file) == config
+
+
+def test_an_eps_that_was_passed_to_base_outlives_a_change_of_clip():
+    values = base("grpo", eps_high=0.4)
+    values.objective.clip = "dapo"
+    assert [float(x) for x in objectives.make(**values.objective).bounds(0.0)] == pytest.approx((0.8, 1.4))
 
 
 def test_a_changed_copy_of_a_config_gets_its_objective_s_defaults():

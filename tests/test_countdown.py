@@ -9,6 +9,7 @@ import subprocess
 import jax
 import numpy as np
 import pytest
+import tiny
 
 from ripo_jax import cli, config_files, hub
 from ripo_jax.errors import UserError
@@ -128,3 +129,9 @@ def test_a_brief_warm_start_learns_the_form_of_an_answer(tmp_path, monkeypatch):
     config = config_files.load("study", {"steps": "1", "eval.every": "0"})
     (row,) = loop.train(config, tmp_path / "run", devices=jax.devices()[:1])
     assert row["no_answer_share"] < 0.7 and row["entropy"] < np.log(tokenizer.size) / 2 and row["logp_gap"] < 1e-3
+
+
+def test_a_user_s_folder_is_never_replaced_by_the_study_s_model_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_model(tmp_path / "countdown_model")
+    assert hub.ModelFiles("countdown_model").json("config.json") == tiny.CONFIG

@@ -140,13 +140,30 @@ def test_answers_that_are_hard_to_verify():
     assert right >= 153 and wrong <= 3
 
 
-@pytest.mark.parametrize("own", [False, True])
-def test_an_answer_can_be_required_to_follow_the_thinking(own, tmp_path):
-    (tmp_path / "own.py").write_text("def reward(response, problem):\n    return problem.answer in response\n")
-    with Grader(Reward(f"{tmp_path}/own.py:reward" if own else "math", require_think=True), 1) as grader:
+def test_an_answer_can_be_required_to_follow_the_thinking():
+    with Grader(Reward("math", require_think=True), 1) as grader:
         texts = (r"\boxed{2}", r"</think>\boxed{2}", r"\boxed{2}</think>\boxed{3}")
         grades = [grader.submit(text, Problem([], "2")).result()[:2] for text in texts]
     assert grades == [(0, "no_answer"), (1, "graded"), (0, "graded")]
+
+
+WRAPPED = """
+import functools
+
+def score(source, text, gold, extra):
+    return len(text)
+
+@functools.wraps(score)
+def reward(response, problem):
+    return score("", response, problem.answer, {})
+"""
+
+
+def test_an_own_reward_gets_the_whole_response_and_may_wrap_another_function(tmp_path):
+    (tmp_path / "own.py").write_text(WRAPPED)
+    texts = ("no thinking", "some</think>2")
+    with Grader(Reward(f"{tmp_path}/own.py:reward", require_think=True), 1) as grader:
+        assert [grader.submit(text, Problem([], "2")).result()[0] for text in texts] == [len(text) for text in texts]
 
 
 def test_a_tower_of_powers_is_stopped_and_later_answers_are_graded():

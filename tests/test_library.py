@@ -128,6 +128,7 @@ def test_a_run_opens_without_the_file_of_its_objective(settings, tmp_path):
 
 def test_evaluating_a_folder_with_no_run_says_so(settings, tmp_path, caplog):
     config = settings(task__eval=str(tmp_path / "problems.jsonl"), eval__samples=1)
+    (tmp_path / "frist/xla").mkdir(parents=True)  # as a refused command leaves it, on several hosts
     for step, warnings in ((0, 0), (None, 1)):
         (row,) = ripo_jax.evaluate(config, tmp_path / "frist", step=step)
         assert (row["step"], caplog.text.count("holds no training run")) == (0, warnings)

@@ -94,7 +94,7 @@ def test_the_manual_has_every_key_with_its_default():
 
 
 def test_every_link_in_the_manual_leads_somewhere():
-    for page in (needs.ROOT / "README.md", *needs.ROOT.glob("docs/*.md")):
+    for page in (*needs.ROOT.glob("*.md"), *needs.ROOT.glob("docs/*.md")):
         text = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
             assert (target := page.parent / path if path else page).exists(), (page.name, path)

@@ -34,13 +34,14 @@ class Reward:
         return f"task.reward={self.name}"
 
     def load(self) -> tuple[RewardFunction, None]:
-        function = self._function()
+        if self.name not in TASKS:  # it gets the whole response, and may judge the thinking itself
+            own = pool.own_function(self.name)
+            _check_arguments(own)
+            return lambda response, problem: float(own(response, problem)), None
+        function = self._built_in()
         return functools.partial(_after_thinking, function) if self.require_think else function, None
 
-    def _function(self) -> RewardFunction:
-        if self.name not in TASKS:
-            _check_arguments(own := pool.own_function(self.name))
-            return lambda response, problem: float(own(response, problem))
+    def _built_in(self) -> RewardFunction:
         if self.name == "code":
             return functools.partial(judge.grade, settings=self.code)
         if self.name == "math":
@@ -52,7 +53,7 @@ class Reward:
 
 
 def _check_arguments(function: Callable[..., object]) -> None:
-    signature = inspect.signature(function)
+    signature = inspect.signature(function, follow_wrapped=False)  # a wrapper may take other arguments
     with contextlib.suppress(TypeError):
         if "completions" not in signature.bind("response", "problem").arguments:  # as in TRL's, which take a batch
             return

@@ -70,7 +70,8 @@ def evaluate(
 @hosts.on_leader
 def _locate(config: configs.Config, run: epath.Path, step: int | None) -> tuple[dict[str, Any], int]:
     with storage.explained(run):
-        exists, trained = bool(storage.names(run)), (run / "metrics.jsonl").exists()
+        exists = bool(set(storage.names(run)) - {"xla"})  # a refused command may have left compiled programs
+        trained = (run / "metrics.jsonl").exists()
     record = records.read_record(run) if exists or step else {}
     changes = configs.differences(configs.stored(record["config"]), config) if record else {}
     if other := [changes[key] for key in configs.MODEL_KEYS if key in changes]:
