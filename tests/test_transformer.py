@@ -91,12 +91,26 @@ def test_the_real_smollm_matches_transformers():
     compare_with_transformers(needs.smollm(), prompts, tokenizer.stop_ids, 1e-3)
 
 
+def published_configs(supported):
+    configs = {file.parent: json.loads(file.read_text()) for file in needs.shared("data/models").glob("*/config.json")}
+    families = ("llama", "qwen2", "qwen3")
+    return {folder: own for folder, own in sorted(configs.items()) if (own["model_type"] in families) == supported}
+
+
+def test_published_configs_of_other_families_are_refused_by_name():
+    configs = published_configs(supported=False)
+    assert configs
+    for config in configs.values():
+        with pytest.raises(UserError, match=f"model_type is '{config['model_type']}'"):
+            Architecture.from_config(config)
+
+
 def test_published_configs_give_the_parameters_and_frequencies_of_transformers():
     torch, transformers = needs.oracle()
-    folders = sorted(needs.shared("data/models").iterdir())
-    assert len(folders) >= 10
-    for folder in folders:
-        arch = Architecture.from_config(json.loads((folder / "config.json").read_text()))
+    configs = published_configs(supported=True)
+    assert len(configs) >= 10
+    for folder, config in configs.items():
+        arch = Architecture.from_config(config)
         with torch.device("meta"):
             theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
         assert weights.count(arch) == theirs.num_parameters(), folder.name
