@@ -39,7 +39,7 @@ ls run/report.html env/lib/*/site-packages/ripo_jax/py.typed
 env/bin/python - <<'PYTHON'
 import pathlib, numpy, tiny
 
-run = pathlib.Path("run")
+run = pathlib.Path("run").resolve()  # orbax reads absolute paths only
 assert [row["step"] for row in tiny.rows(run / "metrics.jsonl")] == [1, 2]
 start, exported = (tiny.load(folder).weights for folder in ("model", "exported"))
 for name, trained in tiny.stored(run, 2).items():
