@@ -12,7 +12,6 @@ from ripo_jax.hub import ModelFiles
 from ripo_jax.models import costs
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.tasks import sources
-from ripo_jax.tasks.sources import BOX_INSTRUCTION
 from ripo_jax.tokenizer import Tokenizer
 
 
@@ -43,7 +42,7 @@ TOY = Sizes(Shape(4, 8, 8), Shape(4, 4, 4), Shape(12, 1, 16), 4, 4, Shape(2, 4, 
 def first_questions(source: str, count: int) -> list[str]:
     """Without the instruction that a known source appends."""
     problems = sources.load(source).problems[:count]
-    return [problem.prompt.removesuffix(BOX_INSTRUCTION).rstrip() for problem in problems]
+    return [problem.prompt.removesuffix(sources.BOX_INSTRUCTION).rstrip() for problem in problems]
 
 
 def additions(count: int) -> list[str]:

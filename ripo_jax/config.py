@@ -142,6 +142,11 @@ class Config:
     def grading(self) -> Reward:
         return Reward(self.task.reward, self.task.require_think, self.task.timeout_s, self.task.memory_gb, self.code)
 
+    @property
+    def objective_label(self) -> str:
+        """The objective's name in folders' names and listings: of an own one, its function without its file."""
+        return self.objective["name"].rpartition(":")[2]
+
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""
         return fields.flatten(dataclasses.asdict(self))

@@ -11,7 +11,6 @@ import pytest
 from ripo_jax.errors import UserError
 from ripo_jax.tasks import files, formats, maths, overlap, sources
 from ripo_jax.tasks.problem import MAX_ROW, Problem
-from ripo_jax.tasks.sources import BOX_INSTRUCTION
 
 ROWS = [{"prompt": "π + 1?", "answer": "007", "level": 3}, {"prompt": "half?", "answer": "1/2", "level": 1}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -184,26 +183,26 @@ def test_overlap_sees_through_instructions_and_white_space():
     ours = problems(*(f"Be brief. {q} Reply in words." for q in ("Find $x+1$.", "Find $x+2$.", "Is \\[y\\]")))
     theirs = problems(*(f"Task:\n{q}\n\nBox it!" for q in ("Is\n$$y$$", "Find  $x + 2$.", "Find $x+11$.")))
     assert overlap.shared(ours, theirs) == [1, 2]
-    assert overlap.shared(problems(f"Find $x+2$. {BOX_INSTRUCTION}"), theirs) == [0]
+    assert overlap.shared(problems(f"Find $x+2$. {sources.BOX_INSTRUCTION}"), theirs) == [0]
     assert overlap.shared(sources.load("arithmetic_test").problems, sources.load("arithmetic").problems) == []
 
 
 def test_overlap_sees_through_dapo_s_wrapper():
     dapo = sources.load(str(needs.shared("data/math/train/dapo_math_17k_sample.parquet"))).problems
     bare = dapo[7].prompt.partition("\n\n")[2].rpartition("\n\n")[0]
-    assert overlap.shared(problems("Other.", f"{bare} {BOX_INSTRUCTION}"), dapo) == [1]
+    assert overlap.shared(problems("Other.", f"{bare} {sources.BOX_INSTRUCTION}"), dapo) == [1]
 
 
 @pytest.mark.parametrize(
     ("request_", "graded", "system_prompt", "warning"),
     [
-        (BOX_INSTRUCTION, "boxed", "default", None),
-        (BOX_INSTRUCTION, "answer_line", "default", "ask for the answer format boxed, but answer_line"),
+        (sources.BOX_INSTRUCTION, "boxed", "default", None),
+        (sources.BOX_INSTRUCTION, "answer_line", "default", "ask for the answer format boxed, but answer_line"),
         ('Put it on its own line after "Answer:".', "answer_line", "default", None),
         ('Put it on its own line after "Answer:".', "boxed", "default", "answer_line, but boxed"),
         ("Reply with only the number.", "boxed", "", "last_number, but boxed"),
         ("", "boxed", "default", "ask for no answer format"),
-        ("", "boxed", BOX_INSTRUCTION, None),
+        ("", "boxed", sources.BOX_INSTRUCTION, None),
         ("", "last_number", "default", None),
     ],
 )

@@ -24,8 +24,8 @@ def train(given: Namespace) -> None:
     from ripo_jax.training import loop
 
     # The default folder is named after the experiment: the same command resumes it, and a changed one starts anew.
-    recipe, objective = Path(given.config.partition(":")[0]).stem, checked.objective["name"].rpartition(":")[2]
-    workdir = given.workdir or f"runs/{recipe}-{objective}-{config.digest(checked, given.branch)}"
+    recipe = Path(given.config.partition(":")[0]).stem
+    workdir = given.workdir or f"runs/{recipe}-{checked.objective_label}-{config.digest(checked, given.branch)}"
     with logging_redirect_tqdm([logging.getLogger("ripo_jax")]):
         metrics = loop.train(checked, workdir, branch=given.branch)
     if last := [row["reward"] for row in metrics[-5:]]:

@@ -28,7 +28,8 @@ def use(workdir: str | None = None) -> None:
 
 
 def _default_folder(workdir: str | None, several_hosts: bool) -> str | None:
+    run = storage.path(workdir) if workdir else None
     # Machines that write to a bucket may be replaced, and their disks with them.
-    if workdir and (several_hosts or workdir.startswith("gs://")):
-        return str(storage.path(workdir) / "xla")
+    if run and (several_hosts or storage.in_bucket(run)):
+        return str(run / "xla")
     return None if several_hosts else str(cache.home() / "xla")

@@ -32,6 +32,7 @@ _PRESETS: dict[str, Objective] = {
     "ripo_disco": Clipped(advantage="balanced", clip="ripo", dual_clip=3.0),
 }
 NAMES = tuple(_PRESETS)
+_DEFAULT_WIDTHS: dict[str, Any] = {"eps_low": "default", "eps_high": "default"}
 
 
 def make(name: str, **params: Any) -> Objective:
@@ -66,7 +67,7 @@ def overridden(section: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
 
 def widths(name: str) -> set[str]:
     """The parameters that belong to the objective's clip. Another clip brings its own."""
-    return {"eps_low", "eps_high"} if isinstance(_PRESETS.get(name), Clipped) else set()
+    return set(_DEFAULT_WIDTHS) if isinstance(_PRESETS.get(name), Clipped) else set()
 
 
 def _refuse(name: str, objective: Objective, keys: set[str]) -> None:
@@ -84,5 +85,5 @@ def _preset(name: str) -> Objective:
 
 def _changed(preset: Objective, params: Mapping[str, Any]) -> Objective:
     if isinstance(preset, Clipped) and params.get("clip", preset.clip) != preset.clip:
-        preset = dataclasses.replace(preset, eps_low="default", eps_high="default")
+        preset = dataclasses.replace(preset, **_DEFAULT_WIDTHS)
     return fields.build(type(preset), {**dataclasses.asdict(preset), **params}, "objective.")

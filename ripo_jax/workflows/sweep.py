@@ -31,7 +31,7 @@ class Job(NamedTuple):
     def name(self) -> str:
         """Of its folder. It follows from the experiment, so a sweep that is widened finds the runs that it has."""
         digest = configs.digest(dataclasses.replace(self.config, seed=0))
-        return f"{_short(self.config)}-{digest}-seed{self.config.seed}"
+        return f"{self.config.objective_label}-{digest}-seed{self.config.seed}"
 
 
 def combinations(objectives: Sequence[str], variants: Sequence[str], grids: Sequence[str]) -> list[Overrides]:
@@ -96,11 +96,7 @@ def _experiment(spec: str, common: Overrides, own: Overrides) -> tuple[str, conf
     except UserError as error:
         which = " ".join([own.get("objective.name", spec), *settings])
         raise UserError(f"{which}: {error}") from error
-    return " ".join([_short(config), *settings]), config
-
-
-def _short(config: configs.Config) -> str:
-    return config.objective["name"].rpartition(":")[2]
+    return " ".join([config.objective_label, *settings]), config
 
 
 def _variant(text: str) -> list[tuple[str, str]]:
