@@ -11,7 +11,7 @@ import ml_collections
 
 from ripo_jax import fields, objectives
 from ripo_jax.errors import UserError
-from ripo_jax.fields import Count, NonNegative, Positive, PositiveShare, Seconds, Share, Whole
+from ripo_jax.fields import Count, Finite, NonNegative, Positive, PositiveShare, Seconds, Share, Whole
 from ripo_jax.objectives import registry
 from ripo_jax.tasks.code.settings import Code
 from ripo_jax.tasks.grading import Reward
@@ -34,13 +34,15 @@ class Task:
     prompt_column: str = ""  # of sources that are not known by name; empty: one of the usual names
     answer_column: str = ""
     reward: str = "math"  # or code, search, countdown or file.py:function
+    pass_threshold: Finite | None = None  # a reward from this up is right; none: 1, for built-in, 0/1 and ±1 rewards
     answer_format: AnswerFormat = "boxed"  # for sources that do not carry their own
     instruction: str = ""  # appended to each prompt of such a source
     system_prompt: str = "default"  # default: whatever the chat template does; empty: no system turn
-    require_think: bool = False  # the answer counts only after </think>
-    require_finished: bool = False  # an answer cut off by the length limit scores 0
+    require_think: bool = False  # the reward reads only what follows </think>, and with none the answer is wrong
+    require_finished: bool = False  # an answer cut off by the length limit is wrong
     workers: Count = 2  # processes that grade, and as many again for an own tool
     timeout_s: Seconds = 10.0  # for grading one answer, or for one call of an own tool
+    retries: Whole = 4  # of an own reward's call that met an outage
     memory_gb: Positive = 4.0  # for one such process, on Linux
 
     @property
@@ -140,7 +142,8 @@ class Config:
 
     @property
     def grading(self) -> Reward:
-        return Reward(self.task.reward, self.task.require_think, self.task.timeout_s, self.task.memory_gb, self.code)
+        task = self.task
+        return Reward(task.reward, task.require_think, task.timeout_s, task.memory_gb, self.code, task.retries)
 
     @property
     def objective_label(self) -> str:
@@ -159,15 +162,19 @@ _OPERATIONAL = {
     *("steps", "checkpoint", "log", "mesh", "train.microbatch_tokens", "objective.max_rounds"),
     *("rollout.slots", "rollout.tensor", "rollout.cache_tokens", "task.workers", "task.timeout_s", "task.memory_gb"),
     *("rollout.attention", "train.attention", "train.remat", "eval", "task.eval"),
+    *("task.pass_threshold", "task.retries"),
     *("code.timeout_s", "code.memory_gb", "code.unsafe_no_sandbox", "search.url", "search.timeout_s", "search.retries"),
 }
 
 
-class _ObjectiveSection(ml_collections.ConfigDict):
-    """It holds every parameter of one objective, so another name would keep them, and another clip the widths."""
+class ObjectiveSection(ml_collections.ConfigDict):
+    """It holds every parameter of one objective, so another name would keep them, and another clip the widths.
+
+    A file's assignments and the command line's both go through it.
+    """
 
     def __init__(self, *args: Any, assigned: Iterable[str] = (), **kwargs: Any) -> None:
-        """`assigned` has the keys that were chosen, and are not the objective's defaults."""
+        """`assigned` has the keys that were chosen here, and are not the defaults or a recipe's values."""
         object.__setattr__(self, "_assigned", set())
         super().__init__(*args, **kwargs)
         object.__setattr__(self, "_assigned", set(assigned))
@@ -176,17 +183,22 @@ class _ObjectiveSection(ml_collections.ConfigDict):
         if key == "name" and self.get(key, value) != value:
             raise UserError(f"objective.name cannot be changed later. Pass {value!r} to base() or recipe().")
         if key == "clip" and self.get(key, value) != value:
-            for width in registry.widths(self["name"]) & set(self) - self._assigned:
-                super().__setitem__(width, "default")
+            for width, default in registry.widths(self["name"], value).items():
+                if width in self and width not in self._assigned:
+                    super().__setitem__(width, default)
         super().__setitem__(key, value)
         self._assigned.add(key)
+
+    def as_recipe(self) -> "ObjectiveSection":
+        """For another file to start from: without what the assignments made void, and with none marked."""
+        return ObjectiveSection(registry.without_void(self.to_dict(), self._assigned), type_safe=False)
 
 
 def base(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
     """The defaults, for a config file to change, with this objective and these parameters of it."""
     values = dataclasses.asdict(Config(objective=_resolved({"name": objective, **params})))
     config = ml_collections.ConfigDict(values, type_safe=False)  # `check` has the types
-    config.objective = _ObjectiveSection(values["objective"], assigned=params, type_safe=False)
+    config.objective = ObjectiveSection(values["objective"], assigned=params, type_safe=False)
     return config
 
 
@@ -197,12 +209,14 @@ def check(config: Config | ml_collections.ConfigDict | Mapping[str, Any]) -> Con
     if isinstance(config, str | os.PathLike):
         raise UserError(f"A config is needed here, and not its name. Pass config_files.load({str(config)!r}).")
     values = config.to_dict() if isinstance(config, ml_collections.ConfigDict) else dict(config)
-    return stored(values | {"objective": _resolved(_objective(values))})
+    if isinstance(section := config.get("objective"), ObjectiveSection):
+        values["objective"] = section.as_recipe().to_dict()
+    return stored(values | {"objective": _resolved(objective_of(values))})
 
 
 def stored(config: Mapping[str, Any]) -> Config:
     """As `check`, but it trusts an own objective's parameters, so that opening a run does not execute its file."""
-    objective = _objective(config)
+    objective = objective_of(config)
     values = {**config, "objective": dict(objective) if ":" in objective["name"] else _resolved(objective)}
     for name, default in vars(Config()).items():
         if name in values and dataclasses.is_dataclass(default):
@@ -240,6 +254,17 @@ def differences(before: Config, now: Config) -> dict[str, str]:
     return {key: f"{key} was {old[key]!r}, now {new[key]!r}" for key in new if old.get(key, new[key]) != new[key]}
 
 
+def conflicts(record: Mapping[str, Any], now: Config) -> dict[str, str]:
+    """The `differences` from a run's config, less those in where a thing is, if the record can tell what it is."""
+    before = stored(record["config"])
+    old, new = before.flat(), now.flat()
+    moved = {"task.train"} | ({"model.path"} if record.get("model_contents") else set())
+    moved |= {"search.corpus"} if before.search.corpus and now.search.corpus else set()
+    for key in ("task.reward", "tool.name", "objective.name"):
+        moved |= {key} if old[key].rpartition(":")[1:] == new[key].rpartition(":")[1:] else set()
+    return {key: text for key, text in differences(before, now).items() if key not in moved}
+
+
 def digest(config: Config, branch: str | None = None) -> str:
     """A short name for the experiment. Keys at their defaults are left out, so a release that adds keys keeps it."""
     defaults = Config().flat() | fields.flatten({"objective": objectives.defaults(config.objective["name"])})
@@ -254,7 +279,7 @@ def _section(name: str, value: Any) -> Mapping[str, Any]:
     return value
 
 
-def _objective(values: Mapping[str, Any]) -> Mapping[str, Any]:
+def objective_of(values: Mapping[str, Any]) -> Mapping[str, Any]:
     objective = _section("objective", values.get("objective", Config().objective))
     if not isinstance(objective.get("name"), str):
         raise UserError("objective.name is not set.")

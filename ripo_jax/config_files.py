@@ -27,17 +27,19 @@ def load(spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = Non
 
 def overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     known = config.Config().flat() | flatten(values)
+    values["objective"] = objective = config.ObjectiveSection(config.objective_of(values), type_safe=False)
     for key, text in overrides.items():
         section, _, field = key.rpartition(".")
         target = values.get(section) if section else values
-        if not isinstance(target, dict):
-            raise unknown("section", section, (name for name, value in values.items() if isinstance(value, dict)))
+        if not isinstance(target, dict | config.ObjectiveSection):
+            raise unknown("section", section, dict.fromkeys(name.partition(".")[0] for name in known if "." in name))
         namesakes = [name for name in known if name.rpartition(".")[2] == field]
         if namesakes and key not in (*known, *values) and section != "objective":
             raise UserError(f"Unknown key {key!r}. Did you mean {' or '.join(namesakes)}?")
         target[field] = text
-    if changed := {key.removeprefix("objective.") for key in overrides if key.startswith("objective.")}:
-        values["objective"] = registry.overridden(values["objective"], changed)
+    if values["objective"] is objective:
+        changed = {key.removeprefix("objective.") for key in overrides if key.startswith("objective.")}
+        values["objective"] = registry.overridden(objective.to_dict(), changed) if changed else objective.to_dict()
     return values
 
 
@@ -60,4 +62,6 @@ def recipe(name: str, objective: str = "") -> ml_collections.ConfigDict:
         raise UserError(f"{path} must define get_config(objective), which returns a ConfigDict.")
     if objective and values.get("objective", {}).get("name") != objective:
         raise UserError(f"{path} ignores the objective {objective}. Its get_config must pass it to base() or recipe().")
+    if isinstance(values.get("objective"), config.ObjectiveSection):
+        values.objective = values.objective.as_recipe()
     return values

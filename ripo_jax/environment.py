@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+from ripo_jax import changes, own_code
 from ripo_jax.config import Config
 from ripo_jax.tasks.grading import Grader
 from ripo_jax.tasks.own_tool import OwnTool
@@ -17,21 +18,35 @@ class Environment:
     config: Config
     grader: Grader
     tool: Tool | None
+    tool_version: own_code.Version | None = None  # of an own tool
+    corpus: str | None = None  # for search, a hash of the passages; empty for a server
 
     @property
-    def tool_fingerprint(self) -> str | None:
-        return _digest(self.tool.fingerprint) if self.tool else None
+    def reward_version(self) -> own_code.Version | None:
+        """Of an own reward. It waits for the graders, and raises a `UserError` if the reward does not load."""
+        return self.grader.wait_until_ready() if self.grader.reward.is_own else None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """For a run's record."""
+        text = self.tool_version.source if self.tool_version else self.corpus
+        fingerprint = None if text is None else hashlib.sha256(text.encode()).hexdigest()[:8]
+        versions = changes.facts("reward", self.reward_version) | changes.facts("tool", self.tool_version)
+        return versions | {"tool_fingerprint": fingerprint}
 
     @property
     def settings(self) -> dict[str, Any]:
         """What a score depends on here, for an evaluation's record."""
-        config, source = self.config, self.grader.source
-        found: dict[str, Any] = {"reward": _short(config.task.reward) + (f"-{_digest(source)}" if source else "")}
+        config, version = self.config, self.reward_version
+        found: dict[str, Any] = {"reward": _short(config.task.reward) + (f"-{version.digest}" if version else "")}
+        if version and config.task.require_think:
+            found["reward_reads"] = "after </think>"
         if config.task.reward == "code":
             found |= {f"code.{key}": value for key, value in vars(config.code).items() if key != "unsafe_no_sandbox"}
         if self.tool:
             found |= {f"tool.{key}": value for key, value in vars(config.tool).items()}
-            found["tool.name"] = f"{_short(config.tool.name)}-{self.tool_fingerprint}"
+            digest = self.tool_version.digest if self.tool_version else self.facts["tool_fingerprint"]
+            found["tool.name"] = f"{_short(config.tool.name)}-{digest}"
         if config.tool.name == "search":
             found |= {"search.top_k": config.search.top_k, "search.url": config.search.url}
         return found
@@ -43,19 +58,17 @@ def opened(config: Config) -> Iterator[Environment]:
     task, name = config.task, config.tool.name
     with contextlib.ExitStack() as stack:
         grader = stack.enter_context(Grader(config.grading, task.workers))
-        tool: Tool | None = None
         if name == "search":
             from ripo_jax.tasks.search.tool import SearchTool  # slow to import
 
-            tool = stack.enter_context(SearchTool(config.search))
+            search = stack.enter_context(SearchTool(config.search))
+            yield Environment(config, grader, search, corpus=search.fingerprint)
         elif name:
-            tool = stack.enter_context(OwnTool(name, task.workers, task.timeout_s, task.memory_gb))
-        yield Environment(config, grader, tool)
+            own = stack.enter_context(OwnTool(name, task.workers, task.timeout_s, task.memory_gb))
+            yield Environment(config, grader, own, own.version)
+        else:
+            yield Environment(config, grader, None)
 
 
 def _short(name: str) -> str:
     return name.rpartition(":")[2]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -24,5 +24,6 @@ class Group:
     problem: int  # its index in the training set
     prompt: np.ndarray  # [p] int32
     answers: list[Answer]
-    rewards: np.ndarray  # [G] float32
+    rewards: np.ndarray  # [G] float32; NaN for an answer that is left out
     levels: np.ndarray  # [G] int, as in `objectives.Batch`
+    right: np.ndarray | None = None  # [G] bool, if it is known what right means

@@ -24,6 +24,7 @@ Positive = Annotated[float, Range("a number above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Range("a number from 0", lambda x: x >= 0)]
 Share = Annotated[float, Range("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 PositiveShare = Annotated[float, Range("a number above 0 and at most 1", lambda x: 0 < x <= 1)]
+Finite = Annotated[float, Range("a finite number", lambda x: True)]
 Seconds = Annotated[float, Range("a number above 0 and at most 86400", lambda x: 0 < x <= 86400)]
 AboveOne = Annotated[float, Range("a number above 1", lambda x: x > 1)]
 

@@ -6,7 +6,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ class ModelFiles:
 
     def __init__(self, path: str, revision: str | None = None) -> None:
         self.path = path
-        self.revision = revision
+        self.revision: str | None = None
         made = path == _MADE and not Path(path).is_dir()  # a folder comes first, as it does before a Hub id
         self._folder = cache.folder(path, str(_MADE_VERSION), _make) if made else Path(path).expanduser()
         self._local = self._folder.is_dir()
@@ -51,7 +51,7 @@ class ModelFiles:
                 return None
 
     def stamp(self) -> str | None:
-        """Differs between versions of the weights: the revision, or a hash of a part of each local file."""
+        """The revision, or a quick hash of the local weights. Stored evaluations are named by it, so it must stay."""
         if not self._local:
             return self.revision
         digest = hashlib.sha256()
@@ -61,6 +61,11 @@ class ModelFiles:
                     file.seek(path.stat().st_size * part // 16)
                     digest.update(file.read(2**16))
         return digest.hexdigest()
+
+    def shards(self) -> list[str]:
+        """The names of the files that hold the weights."""
+        names = set(self.json("model.safetensors.index.json").get("weight_map", {}).values())
+        return sorted(names) or ["model.safetensors"]
 
     def require(self, name: str) -> Path:
         if found := self.find(name):
@@ -76,17 +81,34 @@ class ModelFiles:
             raise UserError(f"{path} is not valid JSON: {error}.") from error
 
 
-def dataset_listing(repo: str) -> list[str]:
-    """The paths of a data set's files. The list goes through the Hub's cache, so that it is there when offline."""
-    with _explained(f"Could not list the data set {repo} on the Hugging Face Hub"):
-        with huggingface_hub.utils.disable_progress_bars():
-            huggingface_hub.snapshot_download(repo, repo_type="dataset", ignore_patterns="*")
-        return [file.path for file in huggingface_hub.get_cached_repo_tree(repo, repo_type="dataset")]
+class DataSets:
+    """The Hub's data sets, each at one revision: the one that is given for it, or else the newest at its first use."""
 
+    def __init__(self, revisions: Mapping[str, str] | None = None) -> None:
+        self.revisions = dict(revisions or {})
 
-def dataset_file(repo: str, name: str) -> Path:
-    with _explained(f"Could not fetch {name} of the data set {repo} from the Hugging Face Hub"):
-        return Path(huggingface_hub.hf_hub_download(repo, name, repo_type="dataset"))
+    def listing(self, repo: str) -> list[str]:
+        """The paths of its files. The list goes through the Hub's cache, so that it is there when offline."""
+        with _explained(f"Could not list the data set {self._named(repo)} on the Hugging Face Hub"):
+            with huggingface_hub.utils.disable_progress_bars():
+                folder = huggingface_hub.snapshot_download(
+                    repo, repo_type="dataset", revision=self.revisions.get(repo), ignore_patterns="*"
+                )
+            revision = self.revisions.setdefault(repo, Path(folder).name)
+            return [
+                file.path for file in huggingface_hub.get_cached_repo_tree(repo, repo_type="dataset", revision=revision)
+            ]
+
+    def file(self, repo: str, name: str) -> Path:
+        with _explained(f"Could not fetch {name} of the data set {self._named(repo)} from the Hugging Face Hub"):
+            path = Path(
+                huggingface_hub.hf_hub_download(repo, name, repo_type="dataset", revision=self.revisions.get(repo))
+            )
+        self.revisions.setdefault(repo, path.parents[name.count("/")].name)
+        return path
+
+    def _named(self, repo: str) -> str:
+        return f"{repo} at revision {self.revisions[repo]}" if repo in self.revisions else repo
 
 
 def _make(folder: Path) -> None:

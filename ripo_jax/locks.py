@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 
 import filelock
 import tensorstore
@@ -99,3 +100,18 @@ class Lease:
 def acquire(folder: epath.Path) -> FileLock | Lease:
     with storage.explained(folder):
         return Lease(folder) if storage.in_bucket(folder) else FileLock(folder)
+
+
+@contextlib.contextmanager
+def held(folder: epath.Path) -> Iterator[None]:
+    """For a short piece of work, so it waits for another holder."""
+    while True:
+        try:
+            lock = acquire(folder)
+            break
+        except Taken:
+            time.sleep(0.2)
+    try:
+        yield
+    finally:
+        lock.release()

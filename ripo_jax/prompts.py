@@ -10,6 +10,7 @@ import numpy as np
 
 from ripo_jax.config import Config, Task
 from ripo_jax.errors import UserError
+from ripo_jax.hub import DataSets
 from ripo_jax.tasks import formats, overlap, sources
 from ripo_jax.tasks.problem import Problem
 from ripo_jax.tokenizer import Tokenizer
@@ -30,13 +31,19 @@ def layout(task: Task) -> sources.Layout:
 
 class Prompts:
     def __init__(
-        self, name: str, tokenizer: Tokenizer, config: Config, limit: int, source: sources.Source | None = None
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        config: Config,
+        limit: int,
+        source: sources.Source | None = None,
+        data_sets: DataSets | None = None,
     ) -> None:
         """Reads the source `name`, unless it is given. Prompts of more than `limit` tokens are dropped and counted."""
         self.name, task = name, config.task
         if source is None:
             _log.info("Reading %s.", name)
-            source = sources.load(name, layout(task))
+            source = sources.load(name, layout(task), data_sets)
         self._seed, self._own_reward, self._instruction = config.seed, layout(task).own_reward, task.instruction
         texts = [tokenizer.template.prompt(problem.messages, config.task.system_prompt) for problem in source.problems]
         encoded = [np.array(tokenizer.encode_prompt(text), np.int32) for text in texts]

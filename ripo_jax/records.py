@@ -1,5 +1,7 @@
 """The files of a run's folder, as records and rows. It needs no JAX."""
 
+import contextlib
+import datetime
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -7,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from ripo_jax import storage
+from ripo_jax import locks, storage
 from ripo_jax.errors import UserError
 
 FORMAT_VERSION = 1
@@ -27,6 +29,22 @@ def read_record(run: epath.Path) -> dict[str, Any]:
     if newer:
         raise UserError(f"{run} was written by a newer ripo_jax. Upgrade to open it.")
     return record
+
+
+def write_record(run: epath.Path, record: Mapping[str, Any]) -> None:
+    storage.replace(run / "config.json", json.dumps(record, indent=2) + "\n")
+
+
+def editing_evaluations(run: epath.Path) -> contextlib.AbstractContextManager[None]:
+    """Around reading `eval.jsonl` and writing it anew, which training and any number of `eval`s may do at once."""
+    return locks.held(run / "eval")
+
+
+def new_aside(run: epath.Path) -> epath.Path:
+    """Makes a folder for results that no longer hold."""
+    folder = run / "superseded" / datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%S.%f")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def read_rows(file: epath.Path) -> list[dict[str, Any]]:

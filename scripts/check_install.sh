@@ -33,7 +33,7 @@ env/bin/ripo --help
 train --config.steps=1
 train --config.steps=2 2>&1 | tee resumed.log
 grep -q "Resuming after step 1" resumed.log
-env/bin/ripo export --workdir=run --out=exported --dtype=float32
+env/bin/ripo export --workdir=run --out=exported
 ls run/report.html env/lib/*/site-packages/ripo_jax/py.typed
 
 env/bin/python - <<'PYTHON'

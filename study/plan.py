@@ -66,6 +66,7 @@ class Trial(NamedTuple):
     def job(self) -> sweep.Job:
         fixed = {"seed": str(self.seed), "checkpoint.every": "0"} | (_TUNING if self.stage == "tuning" else {})
         fixed |= {} if self.stage == "real" else {"model.path": MODEL}
+        fixed |= {"task.pass_threshold": "1"}  # for the reward with partial credit
         samples = {"tuning": 16, "reported": 64, "real": None}[self.stage]
         (job,) = sweep.jobs("quickstart" if self.stage == "real" else "study", fixed, [self.settings], 1, samples)
         return job

@@ -63,7 +63,7 @@ def test_on_policy_each_is_disco_b_with_a_weight_by_difficulty(name, weight):
     actual = gradient(objectives.make(name, **({"score": "ratio"} if name == "disco" else {})), batch)
     np.testing.assert_allclose(actual, weight(p)[:, None, None] * discriminative, rtol=1e-5)
 
-    part, whole = diagnostics.by_success(objectives.make(name), actual, batch)["weight_by_success"]
+    part, whole = diagnostics.by_success(batch.rewards > 0, actual, batch)["weight_by_success"]
     expected = weight(p) * (p % 1 > 0)
     np.testing.assert_allclose(part / whole, expected / expected.sum(), rtol=1e-5)
 

@@ -2,20 +2,21 @@ import itertools
 import json
 import signal
 import sys
+import threading
+import time
 import types
 
 import chex
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 import scipy.stats
 import tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ripo_jax import cli
+from ripo_jax import cli, storage
 from ripo_jax.errors import Stopped, UserError
-from ripo_jax.evaluation import statistics, tables, text
+from ripo_jax.evaluation import samples, statistics, tables, text
 from ripo_jax.rollout.attempts import Attempter
 from ripo_jax.training import loop
 from ripo_jax.training.run_folder import RunFolder
@@ -50,7 +51,7 @@ def test_intervals_are_those_of_resampled_problems():
 
 def test_the_table_shows_the_best_step_beside_the_last_and_never_mixes_settings():
     def line(step, source, avg, samples=8):
-        figures = {"avg": avg, "avg_interval": [avg, avg], "scores": [avg], "samples": samples}
+        figures = {"avg": avg, "avg_interval": [avg, avg], "scores": [avg], "samples": samples, "pass_at": {"1": avg}}
         return {"step": step, "source": source, "fingerprint": source, "settings": {"samples": samples}} | figures
 
     scores = {0: (0.9, 0.9), 10: (0.7, 0.1), 20: (0.5, 0.5), 30: (0.6, 0.2)}
@@ -90,13 +91,13 @@ def test_training_evaluates_keeps_every_sample_and_takes_the_same_course(evaluat
     rows = tiny.rows(run / "eval.jsonl")
     assert [(row["step"], row["problems"]) for row in rows] == list(itertools.product((0, 2, 3), (3, 10)))
     for row in rows:
-        samples = tiny.rows(run / row["file"])
-        assert [(s["problem"], s["sample"]) for s in samples] == list(np.ndindex(row["problems"], 4))
-        right = np.reshape([len(sample["response"]) % 2 for sample in samples], (-1, 4))
+        drawn = tiny.rows(run / row["file"])
+        assert [(s["problem"], s["sample"]) for s in drawn] == list(np.ndindex(row["problems"], 4))
+        right = np.reshape([len(sample["response"]) % 2 for sample in drawn], (-1, 4))
         assert [row["avg"], row["pass_at"]["1"]] == pytest.approx([right.mean()] * 2)
         assert row["pass_at"]["4"] == pytest.approx(right.max(axis=1).mean()) and row["scores"] == [*right.mean(axis=1)]
-        assert row["truncated_share"] == np.mean([not sample["finished"] for sample in samples])
-        assert row["length_mean"] == np.mean([sample["length"] for sample in samples])
+        assert row["truncated_share"] == np.mean([not sample["finished"] for sample in drawn])
+        assert row["length_mean"] == np.mean([sample["length"] for sample in drawn])
     assert list(json.loads((run / "config.json").read_text())["shared_with_training"].values()) == [1, 0]
     assert scalars(run, "train/reward") == [(row["step"], row["reward"]) for row in metrics]
     assert scalars(run, f"eval/{rows[1]['source']}/avg") == [(r["step"], pytest.approx(r["avg"])) for r in rows[1::2]]
@@ -155,7 +156,7 @@ def test_the_command(evaluated, tmp_path, capsys, monkeypatch):
     for flags, message in (
         ([], "eval needs --workdir"),
         (["--workdir=run", "--step=4"], "no complete checkpoint of step 4"),
-        (["--workdir=run", "--config=quickstart"], "is of another model"),
+        (["--workdir=run", "--config.model.lora_rank=2"], "is of another model"),
         (["--workdir=run", "--config.task.eval="], "task.eval is not set"),
         (["--workdir=run", "--config.eval.max_new_tokens=5000"], "the model's context is 4096"),
         (["--workdir=nowhere"], "is not the folder of a run"),
@@ -186,16 +187,32 @@ def test_weights_and_biases_gets_one_run_across_launches(settings, tmp_path, mon
     assert [(row["step"], row["train/loss"]) for row in logged[::2]] == [(row["step"], row["loss"]) for row in metrics]
 
 
-def test_nothing_stale_is_reused_and_a_failing_reward_or_a_cut_line_stops_nothing(evaluated, tmp_path):
-    model = tiny.write_model(tmp_path / "own")
-
+def test_a_line_that_a_kill_cut_short_stops_nothing_and_another_reward_gets_its_own(evaluated, tmp_path):
     def measure(reward):
-        config = evaluated(model__path=str(model), task__eval=f"{tmp_path}/first.jsonl", reward=reward)
-        return evaluate.evaluate(config, tmp_path / "alone", devices=ONE)[0]
+        config = evaluated(task__eval=f"{tmp_path}/first.jsonl", reward=reward)
+        return evaluate.evaluate(config, tmp_path / "alone", devices=ONE)[0]["avg"]
 
-    first = measure("always")
+    assert measure("always") == 1
     with (tmp_path / "alone/eval.jsonl").open("a") as file:
         file.write('{"step": 0, "sou')
-    assert (first["avg"], measure("broken")["grading_errors"]) == (1, 12)
-    safetensors.numpy.save_file(tiny.random_tensors(tiny.CONFIG, seed=1), model / "model.safetensors")
-    assert measure("always")["file"] != first["file"] and len(tiny.rows(tmp_path / "alone/eval.jsonl")) == 3
+    assert measure("never") == 0 and len(tiny.rows(tmp_path / "alone/eval.jsonl")) == 2
+
+
+def test_two_processes_that_record_at_once_both_keep_their_line(tmp_path, monkeypatch):
+    """The first is held between reading the file and writing it."""
+    run, has_read, read = storage.path(tmp_path), threading.Event(), samples.read_rows
+
+    def slowly(file):
+        rows = read(file)
+        if not has_read.is_set():
+            has_read.set()
+            time.sleep(0.5)
+        return rows
+
+    monkeypatch.setattr(samples, "read_rows", slowly)
+    first = threading.Thread(target=samples.Store(run).record, args=[[{"step": 1, "file": "eval/1/a.jsonl"}]])
+    first.start()
+    assert has_read.wait(60)
+    samples.Store(run).record([{"step": 2, "file": "eval/2/a.jsonl"}])
+    first.join()
+    assert [row["step"] for row in tiny.rows(tmp_path / "eval.jsonl")] == [1, 2]

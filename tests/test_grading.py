@@ -159,11 +159,12 @@ def reward(response, problem):
 """
 
 
-def test_an_own_reward_gets_the_whole_response_and_may_wrap_another_function(tmp_path):
+@pytest.mark.parametrize(("require_think", "lengths"), [(False, [11, 13]), (True, [0, 1])])
+def test_an_own_reward_reads_what_follows_the_thinking_if_asked_and_may_wrap_another(require_think, lengths, tmp_path):
     (tmp_path / "own.py").write_text(WRAPPED)
     texts = ("no thinking", "some</think>2")
-    with Grader(Reward(f"{tmp_path}/own.py:reward", require_think=True), 1) as grader:
-        assert [grader.submit(text, Problem([], "2")).result()[0] for text in texts] == [len(text) for text in texts]
+    with Grader(Reward(f"{tmp_path}/own.py:reward", require_think), 1) as grader:
+        assert [grader.submit(text, Problem([], "2")).result()[0] for text in texts] == lengths
 
 
 def test_a_tower_of_powers_is_stopped_and_later_answers_are_graded():
@@ -188,13 +189,14 @@ def test_off_the_main_thread_the_scores_and_the_time_limit_are_the_same():
 def test_failures_of_an_own_reward_are_told_apart_from_wrong_answers(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
     problem = Problem([{"role": "user", "content": "abc"}], "", extra={"bonus": 0.5})
-    failures = {"raises": "ZeroDivisionError", "nan": "nan", "none": "NoneType", "exits": "status 3"}
+    failures = {"raises": "ZeroDivisionError", "nan": "nan", "exits": "status 3"}
     failures |= {"quits": "SystemExit: 4", "x" * (MAX_RESPONSE + 1): "the limit is 1,000,000"}
     with Grader(Reward(f"{tmp_path}/own.py:reward", memory_gb=1), 1) as grader:
         for response, detail in (failures | ({"greedy": "MemoryError"} if sys.platform == "linux" else {})).items():
             grade = grader.submit(response, problem).result()
             assert grade[:2] == (0, "error") and detail in grade.detail
         assert grader.submit("ok", problem).result() == Grade(3.5)
+        assert grader.submit("none", problem).result().status == "left_out"
         pid = int(grader.submit("pid", problem).result().reward)
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)

@@ -11,6 +11,7 @@ import threading
 import urllib.parse
 
 import needs
+import processes
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -24,14 +25,16 @@ ROW = b'{"problem": "%s", "answer": "1"}\n'
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         path = urllib.parse.unquote(urllib.parse.urlparse(self.path).path)
+        commit = COMMIT if COMMIT in path else self.server.main
         if path.startswith("/api/datasets/") and "/tree/" not in path:
-            body = json.dumps({"id": "/".join(path.split("/")[3:5]), "sha": COMMIT}).encode()
+            body = json.dumps({"id": "/".join(path.split("/")[3:5]), "sha": commit}).encode()
         elif path.startswith("/api/datasets/"):
             prefix = f"/{path.removeprefix('/api/').partition('/tree')[0]}/"
             names = [name.removeprefix(prefix) for name in self.server.files if name.startswith(prefix)]
             body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]).encode()
         else:
-            body = self.server.files.get(path.replace("/resolve/main", "").replace(f"/resolve/{COMMIT}", ""), 404)
+            files = self.server.newer if commit != COMMIT else self.server.files
+            body = files.get(path.replace("/resolve/main", "").replace(f"/resolve/{commit}", ""), 404)
         if body is None:
             return  # the connection drops
         status, body = (body, b"") if isinstance(body, int) else (200, body)
@@ -39,7 +42,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         if status == 200:
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", commit)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
 
@@ -67,6 +70,7 @@ def python(model_dir, tmp_path):
         "/datasets/me/sums/data/test-0.jsonl": ROW % b"third",
         "/datasets/agentica-org/DeepScaleR-Preview-Dataset/deepscaler.json": b"[%s]" % (ROW % b"fourth"),
     }
+    server.main = COMMIT
     threading.Thread(target=server.serve_forever, daemon=True).start()
     hub = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -82,7 +86,7 @@ def python(model_dir, tmp_path):
         )
         return subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True)
 
-    run.files = server.files
+    run.files, run.server = server.files, server
     yield run
     server.shutdown()
     server.server_close()
@@ -229,3 +233,20 @@ def test_a_recipe_whose_model_the_hub_lacks_says_so(python, tmp_path):
         "model.path=Qwen/Qwen3-1.7B-Base is not a folder, and the Hugging Face Hub did not supply it" in result.stderr
     )
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_with_the_revision_of_its_data_and_with_a_copy_of_its_model(
+    python, settings, model_dir, tmp_path
+):
+    keys = {"model__path": "me/tiny", "task__train": "hf:me/sums", "task__eval": "hf:me/sums:test", "eval__samples": 1}
+    for name in ("train-0", "train-1", "test-0"):
+        python.files[f"/datasets/me/sums/data/{name}.jsonl"] = ROW % str(len(name) + int(name[-1])).encode()
+    command = [needs.ROOT / "main.py", processes.config_flag(settings(steps=1, **keys), tmp_path), "--workdir=run"]
+    assert not python(*command).returncode
+    python.server.main, python.server.newer = "b" * 40, dict.fromkeys(python.files, ROW % b"99")
+    result = python(*command, "--config.steps=2", f"--config.model.path={model_dir}")
+    assert not result.returncode, result.stderr
+    assert json.loads((tmp_path / "run/config.json").read_text())["data_revisions"] == {"me/sums": COMMIT}
+    assert len({json.loads(line)["fingerprint"] for line in (tmp_path / "run/eval.jsonl").open()}) == 1
+    assert '"99"' in python(needs.ROOT / "main.py", "data", "hf:me/sums", "--json").stdout

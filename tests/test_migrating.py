@@ -80,11 +80,11 @@ def test_the_verl_adapter_takes_a_number_or_a_dict(tmp_path):
     assert grades(tmp_path, "from_verl", rows) == [Grade(1.0), Grade(0.0), Grade(0.5), Grade(0.0)]
 
 
-def test_the_trl_adapter_passes_columns_and_none_is_an_error(tmp_path):
+def test_the_trl_adapter_passes_columns_and_none_is_left_out(tmp_path):
     rows = [{"prompt": PROMPT, "answer": "3 + 4 = 7\n#### 7", "weight": weight} for weight in (2, 0)]
     right, wrong, *unscored = grades(tmp_path, "from_trl", rows)
     assert (right, wrong) == (Grade(2.0), Grade(0.0))
-    assert [grade.status for grade in unscored] == ["error", "error"]
+    assert [grade.status for grade in unscored] == ["left_out", "left_out"]
 
 
 def test_a_dotted_answer_column_keeps_the_original_gold(tmp_path):

@@ -94,9 +94,11 @@ def test_weight_by_difficulty_is_relative_to_even_weights_for_mixed_groups(pools
     assert_allclose([line.x, line.mean], [[0, 1 / 3, 2 / 3, 1], expected])
 
 
-def test_the_time_of_no_phase_is_shown_too(pools):
-    (bars,) = training_plots.time(pools(a={"metrics": steps(seconds=[10, 20], seconds_rollout=[6, 16])}))
-    assert bars.parts == {"rollout": [11], "other": [4]}
+def test_the_time_of_no_phase_is_shown_too_and_compiling_is_not(pools):
+    apart = steps(seconds=[110, 20], seconds_rollout=[6, 16], seconds_compiling=[100, 0])
+    together = steps(seconds=[110, 20], seconds_rollout=[106, 17])
+    (bars,) = training_plots.time(pools(a={"metrics": apart}, b={"metrics": together}))
+    assert bars.parts == {"rollout": [11, 17], "other": [4, 3]} and "compiled for 100 s" in bars.caption
 
 
 def test_each_seed_brings_its_own_best_checkpoint_by_the_mean_of_the_benchmarks(pools):

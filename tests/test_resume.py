@@ -17,7 +17,7 @@ import tiny
 from ripo_jax import storage
 from ripo_jax.errors import Stopped, UserError
 from ripo_jax.rollout.sampler import Sampler
-from ripo_jax.training import checkpoints, loop
+from ripo_jax.training import loop, saving
 from ripo_jax.training.checkpoints import find
 from ripo_jax.training.experience import Collector
 from ripo_jax.training.optimizer import Optimizer
@@ -121,8 +121,8 @@ def test_a_copy_without_its_marker_is_reported_and_left(settings, tmp_path, monk
         loop.train(settings(steps=3), "run", devices=ONE)
     marker.touch()
     (tmp_path / "run/checkpoints/1/commit_success.txt").unlink()
-    assert len(loop.train(settings(steps=3, checkpoint__keep=1), "run", devices=ONE)) == 3
-    assert saved(tmp_path / "run") == ["1", "3"] and "gate" in tiny.stored(tmp_path / "run", 1)
+    assert len(loop.train(settings(steps=4, checkpoint__every=1), "run", devices=ONE)) == 4
+    assert saved(tmp_path / "run") == ["1", "3", "4"] and "gate" in tiny.stored(tmp_path / "run", 1)
 
 
 @pytest.mark.slow
@@ -175,14 +175,15 @@ def test_a_save_runs_behind_sampling_and_holds_little_on_the_host(settings, tmp_
         in_memory.add(key)
         sizes.append(len(in_memory))
 
-    def sample(self, model, position, *rest):
-        if position:
+    def sample(self, model, progress, *rest):
+        if progress.step:  # step 1's save has begun, and has had no array yet
+            assert not sizes
             sampled.set()
-        return collect(self, model, position, *rest)
+        return collect(self, model, progress, *rest)
 
     monkeypatch.setattr(Collector, "collect", sample)
-    monkeypatch.setattr(checkpoints, "_IN_MEMORY_GB", 2e-5)  # a little over the largest array
-    monkeypatch.setattr(checkpoints._InBackground, "on_transfer_end", take)
-    monkeypatch.setattr(checkpoints._InBackground, "on_write_end", lambda self, key: in_memory.discard(key))
+    monkeypatch.setattr(saving, "_IN_MEMORY_GB", 2e-5)  # a little over the largest array
+    monkeypatch.setattr(saving._InBackground, "on_transfer_end", take)
+    monkeypatch.setattr(saving._InBackground, "on_write_end", lambda self, key: in_memory.discard(key))
     loop.train(settings(checkpoint__every=1), tmp_path / "run", devices=ONE)
     assert len(sizes) == 2 * (3 * 14 + 1) and max(sizes) < 20

@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 from ripo_jax import cli
-from ripo_jax.training import checkpoints, loop
+from ripo_jax.training import loop, saving
 from ripo_jax.workflows import sweep
 
 OWN = """
@@ -90,7 +90,7 @@ def test_every_line_for_the_papers_resolves(capsys):
 
 @pytest.mark.slow
 def test_a_sweep_outlives_a_stop_and_a_failed_run(flags, tmp_path, monkeypatch, capsys):
-    folder, own, wait = tmp_path / "sweep", tmp_path / "own.py", checkpoints.Checkpoints.wait
+    folder, own, wait = tmp_path / "sweep", tmp_path / "own.py", saving.Saver.wait
     command = [*flags, f"--workdir={folder}", f"--objectives={own}:plain,{own}:broken", "--seeds=2", "--pass-at=4"]
 
     def signalled_at_the_very_end(self):
@@ -100,7 +100,7 @@ def test_a_sweep_outlives_a_stop_and_a_failed_run(flags, tmp_path, monkeypatch, 
             os.kill(os.getpid(), signal.SIGTERM)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(checkpoints.Checkpoints, "wait", signalled_at_the_very_end)
+        patch.setattr(saving.Saver, "wait", signalled_at_the_very_end)
         cli.main(command)
     (first,) = folder.iterdir()
     before = (first / "metrics.jsonl").read_text()

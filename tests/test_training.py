@@ -44,6 +44,8 @@ def test_what_a_run_stores(settings, model_dir, tmp_path):
             sum(lengths),
         )
         assert row["grad_norm"] == pytest.approx(np.mean([update["grad_norm"] for update in row["updates"]]))
+        phases = [value for key, value in row.items() if key.startswith("seconds_")]
+        assert min(phases) >= 0 and sum(phases) <= row["seconds"] and (row["step"] > 1 or row["seconds_compiling"] > 0)
         assert row["logp_gap"] < 1e-4 and row["updates"][0]["kl"] < 1e-9 < row["updates"][1]["kl"]
 
     record = json.loads((run / "config.json").read_text())
@@ -96,7 +98,7 @@ def test_each_declared_shape_compiles_once(objective, resumed, settings, tmp_pat
         "jit(_score)": len(sizes["row_lengths"]),
         "jit(_accumulate)": len(sizes["row_lengths"]),
     }
-    assert later <= set(declared)
+    assert later <= {*declared, "jit(_mixed_sum)"}  # which is the checksum
     for name, shapes in declared.items():
         programs = [line for line in compiled if line.split()[1] == name]
         assert len(programs) == len(set(programs)) <= shapes

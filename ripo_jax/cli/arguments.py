@@ -38,6 +38,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _config_flags(parsers[name], keys, required=name in ("train", "sweep", "plan", "check"))
     for name in ("train", "sweep", "eval", "export", "check"):
         _host_flags(parsers[name])
+    for name in ("train", "sweep", "eval"):
+        text = "go on though the run's own reward, tool or objective has been edited"
+        parsers[name].add_argument("--accept-changes", action="store_true", help=text)
 
     add = parsers["train"].add_argument
     add("--workdir", help="the run's folder, local or gs://; by default under runs/. A run that is there is resumed")
@@ -71,7 +74,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--workdir", required=True, help="the run's folder")
     add("--out", required=True, help="a new folder, local or gs://")
     add("--step", type=int, help="by default the newest")
-    add("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="by default %(default)s")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 can round away what was learnt")
     add("--model", help="where the run's model.path is now, if it has moved")
 
     add = parsers["plan"].add_mutually_exclusive_group().add_argument

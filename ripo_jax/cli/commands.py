@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-import statistics
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -21,20 +20,16 @@ def train(given: Namespace) -> None:
     checked = _start(given)
     from tqdm.contrib.logging import logging_redirect_tqdm
 
+    from ripo_jax.cli import summary
     from ripo_jax.training import loop
 
     # The default folder is named after the experiment: the same command resumes it, and a changed one starts anew.
     recipe = Path(given.config.partition(":")[0]).stem
     workdir = given.workdir or f"runs/{recipe}-{checked.objective_label}-{config.digest(checked, given.branch)}"
     with logging_redirect_tqdm([logging.getLogger("ripo_jax")]):
-        metrics = loop.train(checked, workdir, branch=given.branch)
-    if last := [row["reward"] for row in metrics[-5:]]:
-        say(
-            f"Mean reward: {metrics[0]['reward']:.3f} at step {metrics[0]['step']}, {statistics.fmean(last):.3f} over "
-            f"the last {len(last)} of {metrics[-1]['step']} steps."
-        )
-    if hosts.is_leader() and (table := text.training(records.read_rows(storage.path(workdir) / "eval.jsonl"))):
-        say(table)
+        metrics = loop.train(checked, workdir, branch=given.branch, accept_changes=given.accept_changes)
+    if hosts.is_leader():
+        say("\n".join(summary.lines(storage.path(workdir), metrics)))
     say(f"Run folder: {workdir}")
 
 
@@ -48,7 +43,9 @@ def eval(given: Namespace) -> None:
 
     name = re.sub(r"[^\w.-]+", "_", Path(checked.model.path).name)
     workdir = given.workdir or f"runs/eval-{name}-{config.digest(checked)}"
-    rows = evaluate.evaluate(checked, workdir, step=given.step if given.workdir else 0)
+    rows = evaluate.evaluate(
+        checked, workdir, step=given.step if given.workdir else 0, accept_changes=given.accept_changes
+    )
     say(f"{text.one_step(rows)}\nSamples: {workdir}/eval/{rows[0]['step']}")
 
 

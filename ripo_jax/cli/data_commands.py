@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 
 from ripo_jax import fields
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import catalogue, formats, overlap, sources
+from ripo_jax.tasks import catalogue, formats, overlap, scores, sources
 from ripo_jax.tasks.code import cases
-from ripo_jax.tasks.grading import Grade, Grader, Reward
+from ripo_jax.tasks.grading import Grader, Reward
 from ripo_jax.tasks.problem import Problem
+from ripo_jax.tasks.scores import Grade
 
 if TYPE_CHECKING:
     from ripo_jax.config import Config
@@ -69,11 +70,20 @@ def grade(given: Namespace) -> None:
             grades.append(result := started if isinstance(started, Grade) else started.result())
             if result.detail:
                 _log.warning("%s: not graded: %s", where, result.detail)
-            _print([json.dumps({"reward": result.reward, "status": result.status})])
+        problem = next((problem for _, _, problem, _ in rows if problem), None)
+        wrong = scores.wrong_score(grades, lambda: grader.score_of_nothing(problem) if problem else 0.0)
+    grades = [grade._replace(reward=grade.score(wrong)) for grade in grades]
+    _print(json.dumps(grade.as_row()) for grade in grades)
+
     statuses = collections.Counter(result.status for result in grades)
+    if statuses["outage"]:
+        raise UserError(f"An outage left {statuses['outage']} responses without a grade.")
+    if statuses["left_out"] == len(grades):
+        raise UserError(scores.ALL_NONE)
+    counted = [grade.reward for grade in grades if grade.status not in scores.ABSENT]
     _log.info(
         "Mean reward %.4f over %d responses. No readable answer: %d. Time-outs: %d. Errors: %d.",
-        *(statistics.fmean(result.reward for result in grades), len(grades)),
+        *(statistics.fmean(counted), len(counted)),
         *(statuses["no_answer"], statuses["timeout"], statuses["error"]),
     )
     if statuses["error"] == len(grades):

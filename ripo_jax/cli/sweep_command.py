@@ -26,7 +26,7 @@ def sweep(given: Namespace) -> None:
 
     failures = []
     with logging_redirect_tqdm([logging.getLogger("ripo_jax")]):
-        for job, error in sweeps.run(jobs, folder):
+        for job, error in sweeps.run(jobs, folder, given.accept_changes):
             commands.say(f"{'FAILED' if error else 'done  '}  {job.name}  {job.label}")
             if error:
                 failures.append(f"{job.name}: {error}")

@@ -1,18 +1,15 @@
-"""What an evaluation measures: its problems and settings, and the figures that its samples give."""
+"""What an evaluation measures: its problems and settings."""
 
-import collections
 import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from ripo_jax.config import Config
 from ripo_jax.errors import UserError
-from ripo_jax.evaluation import statistics
+from ripo_jax.hub import DataSets
 from ripo_jax.prompts import Prompts
 from ripo_jax.tokenizer import Tokenizer
 
@@ -23,13 +20,21 @@ class Benchmarks:
     """No problem is dropped for its length while the model's context has room for it, or the score would change."""
 
     def __init__(
-        self, config: Config, tokenizer: Tokenizer, context: int, model: str | None, judged_by: Mapping[str, Any]
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        context: int,
+        model: str | None,
+        judged_by: Mapping[str, Any],
+        data_sets: DataSets,
     ) -> None:
-        """`model` tells these weights from others at the same path. `judged_by` is `Environment.settings`."""
+        """`model` is `ModelFiles.stamp`, and `judged_by` is `Environment.settings`."""
         self.max_new_tokens = limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
         if limit >= context:
             raise UserError(f"eval.max_new_tokens is {limit}, but the model's context is {context} tokens.")
-        self.sources = [Prompts(name, tokenizer, config, context - limit) for name in config.task.eval_sources]
+        self.sources = [
+            Prompts(name, tokenizer, config, context - limit, data_sets=data_sets) for name in config.task.eval_sources
+        ]
         self.max_tokens = limit + max((len(prompt.tokens) for source in self.sources for prompt in source), default=0)
         self.fingerprints = {source.name: source.fingerprint() for source in self.sources}
         task, how = config.task, config.eval
@@ -59,33 +64,14 @@ class Benchmarks:
         label = re.sub(r"\W+", "_", source.name.rpartition("/")[2], flags=re.ASCII)[-40:]
         return f"eval/{step}/{label}-{digest.hexdigest()[:8]}.jsonl"
 
-    def result(self, source: Prompts, step: int, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """A line of `eval.jsonl`, for samples in the order of their problems. Any reward above 0 is a pass."""
-        rewards = np.reshape([sample["reward"] for sample in samples], (len(source), -1))
-        scores, count = rewards.mean(axis=1), rewards.shape[1]
-        passes = {
-            str(k): statistics.pass_at(k, (rewards > 0).sum(axis=1), count) for k in statistics.reported_ks(count)
-        }
-        lengths = [sample["length"] for sample in samples]
-        statuses = collections.Counter(sample["status"] for sample in samples)
+    def heading(self, source: Prompts, step: int) -> dict[str, Any]:
+        """The part of a line of `eval.jsonl` that says what was measured."""
         return {
             "step": step,
             "source": source.name,
             "problems": len(source),
             "dropped": source.counts["overlong"],
-            "samples": count,
-            "avg": float(scores.mean()),
-            "avg_interval": list(statistics.interval(scores)),
-            "pass_at": {k: float(values.mean()) for k, values in passes.items()},
-            "pass_at_interval": {k: list(statistics.interval(values)) for k, values in passes.items()},
-            "length_mean": sum(lengths) / len(samples),
-            "length_min": min(lengths),
-            "length_max": max(lengths),
-            "truncated_share": sum(not sample["finished"] for sample in samples) / len(samples),
-            "no_answer_share": statuses["no_answer"] / len(samples),
-            "grading_timeouts": statuses["timeout"],
-            "grading_errors": statuses["error"],
-            "scores": scores.tolist(),
+            "samples": self.settings["samples"],
             "fingerprint": self.fingerprints[source.name],
             "settings": self.settings,
             "file": self.file(source, step),

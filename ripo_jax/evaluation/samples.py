@@ -5,12 +5,12 @@ import itertools
 import json
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
-from ripo_jax import hosts, locks, storage
+from ripo_jax import hosts, locks, records, storage
 from ripo_jax.records import as_lines, read_rows
 from ripo_jax.stopping import Stop
 
@@ -32,21 +32,34 @@ class Store:
     def results(self) -> list[dict[str, Any]]:
         return read_rows(self._run / "eval.jsonl")
 
+    @hosts.on_leader
+    def steps_with(self, name: str) -> list[int]:
+        """Those that have a file of samples of this name."""
+        folder = self._run / "eval"
+        with storage.explained(folder):
+            return sorted(int(s) for s in storage.names(folder) if s.isdecimal() and (folder / s / name).exists())
+
     @contextlib.contextmanager
     def locked(self, step: int, stop: Stop) -> Iterator[None]:
         """One step at a time, so that `eval` can work beside training. If both want the same step, one waits."""
         for attempt in itertools.count():
-            if self._try_lock(step):
-                break
+            with self.locked_if_free(step) as free:
+                if free:
+                    yield
+                    return
             if not attempt:
                 _log.info("Another process is evaluating step %d. Waiting for it.", step)
             hosts.gather(stop.poll)
             time.sleep(2)
+
+    @contextlib.contextmanager
+    def locked_if_free(self, step: int) -> Iterator[bool]:
         try:
-            yield
+            yield self._try_lock(step)
         finally:
             if self._lock:
                 self._lock.release()
+            self._lock = None
 
     @hosts.on_leader
     def _try_lock(self, step: int) -> bool:
@@ -58,10 +71,17 @@ class Store:
 
     @hosts.on_leader
     def record(self, results: Sequence[dict[str, Any]]) -> None:
-        """Written anew, so that no line follows one that a kill cut short."""
+        """A line for the same samples is moved aside. The file is written anew, so a kill leaves no part of a line."""
         file = self._run / "eval.jsonl"
-        with storage.explained(file):
-            storage.replace(file, as_lines([*read_rows(file), *results]))
+        with storage.explained(file), records.editing_evaluations(self._run):
+            rows, replaced = read_rows(file), []
+            for result in results:
+                place = next((i for i, row in enumerate(rows) if row["file"].endswith(result["file"])), len(rows))
+                replaced += rows[place : place + 1]
+                rows[place : place + 1] = [result]
+            if replaced:
+                storage.replace(records.new_aside(self._run) / file.name, as_lines(replaced))
+            storage.replace(file, as_lines(rows))
 
     @hosts.on_leader
     def resume(self, file: str, samples: int) -> list[dict[str, Any]]:
@@ -74,6 +94,20 @@ class Store:
             if sum(len(line) + 1 for line in whole) != len(data):
                 storage.replace(path, b"".join(line + b"\n" for line in whole).decode())
         return [brief([json.loads(line)])[0] for line in whole]
+
+    def whole(self, file: str) -> list[dict[str, Any]]:
+        """The samples with their text. For the first host alone."""
+        with storage.explained(self._run):
+            return read_rows(self._run / file)
+
+    @hosts.on_leader
+    def amend(self, file: str, changes: Mapping[int, Mapping[str, Any]]) -> None:
+        """Changes some values of some samples, by their place in the file."""
+        rows = [row | dict(changes.get(i, {})) for i, row in enumerate(self.whole(file))]
+        with storage.explained(self._run):
+            if self._lock:
+                self._lock.confirm()
+            storage.replace(self._run / file, as_lines(rows))
 
     @hosts.on_leader
     def append(self, file: str, rows: Sequence[dict[str, Any]]) -> None:

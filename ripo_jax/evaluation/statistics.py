@@ -21,6 +21,14 @@ def pass_at(k: int, right: np.ndarray, samples: int) -> np.ndarray:
     return np.array(by_count)[right]
 
 
+def pass_at_of_graded(k: int, right: np.ndarray, graded: np.ndarray) -> np.ndarray:
+    """The same where only `graded` of a problem's samples count. With fewer than k, all are taken; with none, NaN."""
+    chances = np.full(len(right), np.nan)
+    for count in set(graded.tolist()) - {0}:
+        chances[graded == count] = pass_at(min(k, count), right[graded == count], count)
+    return chances
+
+
 def reported_ks(samples: int) -> list[int]:
     """The powers of 2 that the samples allow, and their number itself."""
     return sorted({min(2**i, samples) for i in range(LARGEST_K.bit_length())})
@@ -29,10 +37,11 @@ def reported_ks(samples: int) -> list[int]:
 def interval(*benchmarks: np.ndarray) -> tuple[float, float]:
     """A 95% percentile bootstrap interval for the mean of the benchmarks' means. Each array has a value per problem.
 
-    Problems are resampled within each benchmark. Differences by problem give the paired interval of two runs.
+    Problems are resampled within each benchmark. Differences by problem give the paired interval of two runs. A
+    problem whose value is NaN is left out.
     """
     rng, means = np.random.default_rng(0), np.zeros(_RESAMPLES)
-    for values in benchmarks:
+    for values in (values[~np.isnan(values)] for values in benchmarks):
         distinct, counts = np.unique(values, return_counts=True)
         means += rng.multinomial(len(values), counts / len(values), _RESAMPLES) @ distinct / len(values)
     low, high = np.percentile(means / len(benchmarks), [2.5, 97.5])

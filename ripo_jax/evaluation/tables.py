@@ -2,8 +2,9 @@
 
 import collections
 import json
+import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,70 @@ def by_step(rows: Iterable[Row]) -> dict[int, Step]:
     )
 
 
+def of_training(rows: Sequence[Row]) -> dict[int, Step]:
+    """The table under the settings that training last used. The first line to reach the last step is its own."""
+    final = min(rows, key=lambda row: -row["step"], default={})
+    return by_step(row for row in rows if row["settings"] == final["settings"])
+
+
+def best_steps(rows: Sequence[Row]) -> set[int]:
+    """The steps that the report's table and the terminal's name as the best."""
+    marks = [highlights(table) for table in (by_step(rows), of_training(rows))]
+    return {mark["best"] for mark in marks if "best" in mark}
+
+
+def passes(row: Row) -> dict[str, float]:
+    """pass@k by k; empty where "right" is not defined.
+
+    A line without `wrong_score` took any reward above 0 as right. That stands if its mean is that of 0/1 or ±1.
+    """
+    found = row.get("pass_at", {})
+    if "wrong_score" in row or "1" not in found:
+        return found
+    signed = 2 * found["1"] - 1 + _ungraded_share(row)
+    return found if is_accuracy(row) or math.isclose(row["avg"], signed, abs_tol=1e-9) else {}
+
+
+def holds_without_wrong_score(row: Row, own_reward: bool) -> bool:
+    """Such a line also gave 0 to every answer without a grade, which is right if the reward gives wrong ones 0."""
+    ungraded = _ungraded_share(row)
+    shows_zeros = is_accuracy(row) and (not own_reward or row["avg"] + ungraded < 1 - 1e-9)
+    return bool(passes(row)) and (not ungraded or shows_zeros)
+
+
+def may_flatter(row: Row) -> bool:
+    """Whether a line's mean may count answers without a grade above the wrong ones."""
+    own_reward = "-" in row["settings"].get("reward", "")  # its name is followed by its hash
+    return (
+        "wrong_score" not in row
+        and own_reward
+        and _ungraded_share(row) > 0
+        and not holds_without_wrong_score(row, True)
+    )
+
+
+def _ungraded_share(row: Row) -> float:
+    failed = row.get("grading_errors", 0) + row.get("grading_timeouts", 0)
+    return row.get("no_answer_share", 0) + failed / (len(row["scores"]) * row["samples"])
+
+
+def is_accuracy(row: Row) -> bool:
+    """Whether the mean reward is the share of right answers."""
+    return math.isclose(row["avg"], row.get("pass_at", {}).get("1", math.nan), abs_tol=1e-9)
+
+
+def dropped_problems(rows: Iterable[Row]) -> list[str]:
+    """A sentence for each source that was not evaluated whole."""
+    lost = {row["source"]: row["dropped"] for row in rows if row.get("dropped")}
+    return [f"{count} problems of {name} are too long for the context, and left out." for name, count in lost.items()]
+
+
 def mean(step: Step) -> float:
     return statistics.fmean(row["avg"] for row in step.values())
 
 
 def mean_interval(step: Step) -> tuple[float, float]:
-    return interval(*(np.array(row["scores"]) for row in step.values()))
+    return interval(*(np.array(row["scores"], float) for row in step.values()))
 
 
 def highlights(steps: Mapping[int, Step]) -> dict[str, int]:

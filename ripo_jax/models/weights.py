@@ -159,9 +159,8 @@ def verify(files: ModelFiles, arch: Architecture) -> None:
 
 
 def _open(files: ModelFiles, stack: contextlib.ExitStack) -> dict[str, Any]:
-    shards = set(files.json("model.safetensors.index.json").get("weight_map", {}).values()) or {"model.safetensors"}
     tensors: dict[str, Any] = {}
-    for path in map(files.require, sorted(shards)):
+    for path in map(files.require, files.shards()):
         try:
             reader = stack.enter_context(safetensors.safe_open(path, "numpy"))
         except safetensors.SafetensorError as error:

@@ -109,7 +109,7 @@ class Objective(abc.ABC):
         return {}
 
     def outcomes(self, rewards: Any) -> Any:
-        """Rewards as it tells them apart. A group is mixed if these differ, and an answer right if this is above 0."""
+        """Rewards as it tells them apart. A group is mixed if these differ."""
         return rewards
 
     def unused(self) -> set[str]:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from ripo_jax.objectives import divergences
 from ripo_jax.objectives.base import Fractions, Objective
 from ripo_jax.objectives.batch import Batch
+from ripo_jax.objectives.own import Own
 
 DECADES = 6  # of old probability: above 0.1, above 0.01, ..., and the last for 1e-5 and below
 
@@ -21,18 +22,19 @@ def by_probability(objective: Objective, logp: jax.Array, batch: Batch, scored: 
     def total(x: jax.Array, where: jax.Array = batch.mask) -> jax.Array:
         return jnp.stack([jnp.where(where & (decade == i), x, 0).sum() for i in range(DECADES)])
 
-    cuts, tokens, known = objective.cuts(logp, batch), total(batch.mask), batch.mask & scored[..., None]
+    cuts = {} if isinstance(objective, Own) else objective.cuts(logp, batch)._asdict()  # an own one's are unknown
+    tokens, known = total(batch.mask), batch.mask & scored[..., None]
     distance = jnp.exp(batch.old_logp) * (divergences.ratio(logp, batch.old_logp) - 1) ** 2
     return {
         "tokens_by_decade": (tokens, tokens.sum()),
-        **{f"clipped_{name}_by_decade": (total(cut), tokens) for name, cut in cuts._asdict().items()},
+        **{f"clipped_{name}_by_decade": (total(cut), tokens) for name, cut in cuts.items()},
         "distance_by_decade": (total(distance, known), total(known)),
     }
 
 
-def by_success(objective: Objective, gradient: jax.Array, batch: Batch) -> Fractions:
-    """DisCO's: how Σ|dL/dlogp| is shared among groups with 0, 1, ..., G right answers."""
-    right = jnp.sum(batch.present & (objective.outcomes(batch.rewards) > 0), axis=-1)
-    kinds = jax.nn.one_hot(right, batch.rewards.shape[1] + 1) * batch.present.any(-1)[:, None]
+def by_success(right: jax.Array, gradient: jax.Array, batch: Batch) -> Fractions:
+    """DisCO's: how Σ|dL/dlogp| is shared among groups with 0, 1, ..., G right answers. `right` is [Q, G]."""
+    count = jnp.sum(batch.present & right, axis=-1)
+    kinds = jax.nn.one_hot(count, batch.rewards.shape[1] + 1) * batch.present.any(-1)[:, None]
     weight, groups = (jnp.abs(gradient).sum((1, 2))[:, None] * kinds).sum(0), kinds.sum(0)
     return {"groups_by_success": (groups, groups.sum()), "weight_by_success": (weight, weight.sum())}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import runpy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ripo_jax import own_code
 from ripo_jax.errors import UserError, blamed_on
 from ripo_jax.objectives.base import Metrics, Objective
 from ripo_jax.objectives.batch import Batch
@@ -22,7 +22,7 @@ _TYPES = {
     int: int | float | None,
     float: float | None,
     str: str,
-    type(None): int | float | bool | str | None,
+    type(None): int | float | bool | None | str,  # in this order, so that a flag can say none
 }
 
 
@@ -38,14 +38,14 @@ class Own(Objective):
     _function: ClassVar[Callable[..., Any]]
     _keys: ClassVar[tuple[str, ...]]
     _initial: ClassVar[Any]
-    source: ClassVar[str]  # the text of its file
+    _version: ClassVar[own_code.Version]
 
     def _evaluate(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, Metrics, Any]:
         arguments = {key: getattr(self, key) for key in self._keys}
         if self._initial is not None:
             arguments["state"] = self.initial_state(0) if batch.state is None else batch.state
         hint = "" if self.needs_reference else "If it reads batch.ref_logp, set needs_reference = True on the function."
-        with blamed_on(self._path, hint if "ref_logp" in self.source else ""):
+        with blamed_on(self._path, hint if "ref_logp" in self._version.source else ""), own_code.beside(self._path):
             result = type(self)._function(logp, batch, **arguments)
         results: list[Any] = list(result) if isinstance(result, tuple) else [result]
         results += [None, None]
@@ -88,15 +88,15 @@ def load(name: str) -> Own:
     path = Path(file).expanduser()
     if not path.is_file():
         raise UserError(f"The objective is {name}, but there is no file {file}.")
-    with blamed_on(path):
-        function = runpy.run_path(str(path)).get(function_name)
-    if not callable(function):
+    with blamed_on(path), own_code.beside(path):
+        found, version = own_code.run(path)
+    if not callable(function := found.get(function_name)):
         raise UserError(f"{file} defines no function {function_name}.")
     defaults = {p.name: p.default for p in list(inspect.signature(function).parameters.values())[2:]}
     for key, default in defaults.items():
         if default is inspect.Parameter.empty or (type(default) not in _TYPES and key != "state"):
             raise UserError(f"{name}: the parameter {key} needs a default that is a number, text, a bool or None.")
-        if key in ("name", "source") or hasattr(Own, key):
+        if key == "name" or hasattr(Own, key):
             raise UserError(f"{name}: the parameter {key} has a name that every objective uses. Rename it.")
     initial = defaults.pop("state", None)
     for leaf in jax.tree.leaves(initial):
@@ -104,8 +104,13 @@ def load(name: str) -> Own:
             raise UserError(f"{name}: state must hold numbers and arrays of them. For random draws there is batch.key.")
     shared = {"_path": path, "_function": function, "_keys": tuple(defaults), "_initial": initial}
     fields = [(key, _TYPES[type(default)], default) for key, default in defaults.items()]
-    namespace = shared | {"source": path.read_bytes().decode(errors="replace")}
+    namespace = shared | {"_version": version}
     return dataclasses.make_dataclass("Own", fields, bases=(Own,), namespace=namespace, frozen=True)()
+
+
+def version_of(objective: Objective) -> own_code.Version | None:
+    """None for a built-in one."""
+    return objective._version if isinstance(objective, Own) else None
 
 
 def _layout(state: Any) -> Any:

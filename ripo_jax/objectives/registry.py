@@ -57,17 +57,25 @@ def defaults(name: str) -> dict[str, Any]:
 
 def overridden(section: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
     """A config's objective after a user has set `keys` in it, less the recipe's values that those make void."""
-    name, preset = section["name"], _preset(section["name"])
-    void = widths(name) - keys if "clip" in keys else set()
-    params = {key: value for key, value in section.items() if key != "name" and key not in void}
-    objective = _changed(preset, params)
-    _refuse(name, objective, keys)
-    return {"name": name, **parameters(objective)}
+    params = {key: value for key, value in section.items() if key != "name"}
+    objective = _changed(_preset(section["name"]), params)
+    _refuse(section["name"], objective, keys)
+    return {"name": section["name"], **parameters(objective)}
 
 
-def widths(name: str) -> set[str]:
-    """The parameters that belong to the objective's clip. Another clip brings its own."""
-    return set(_DEFAULT_WIDTHS) if isinstance(_PRESETS.get(name), Clipped) else set()
+def without_void(section: Mapping[str, Any], assigned: set[str]) -> dict[str, Any]:
+    """The same for a file, which may serve several objectives. So it may give a key with no effect its default."""
+    if ":" in section["name"]:  # its parameters do not depend on each other
+        return dict(section)
+    preset = _preset(section["name"])
+    return overridden(section, {key for key in assigned if section.get(key) != getattr(preset, key, None)})
+
+
+def widths(name: str, clip: Any) -> dict[str, Any]:
+    """The values that this clip brings with it, in the place of another."""
+    if not isinstance(preset := _PRESETS.get(name), Clipped):
+        return {}
+    return {key: getattr(preset, key) if clip == preset.clip else value for key, value in _DEFAULT_WIDTHS.items()}
 
 
 def _refuse(name: str, objective: Objective, keys: set[str]) -> None:

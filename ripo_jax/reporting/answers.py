@@ -3,19 +3,23 @@
 import dataclasses
 import itertools
 import math
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ripo_jax import storage
 from ripo_jax.reporting.experiments import shown
-from ripo_jax.reporting.runs import Row, Run, checked_rows
+from ripo_jax.reporting.runs import Row, Run
+from ripo_jax.tasks import scores
 
 MOST_GROUPS, MOST_GROUPS_OF_A_RUN, MOST_STEPS, MOST_ANSWERS = 120, 60, 12, 16
 MOST_CHARACTERS, LONGEST_TEXT = 4_000_000, 8000
-_REMARKS = {"no_answer": "no readable answer", "timeout": "grading timed out", "error": "grading failed"}
+_REMARKS = {
+    "no_answer": "no readable answer",
+    "timeout": "grading timed out",
+    "error": "grading failed",
+    "outage": "the reward met an outage",
+}
 
 
 class Excerpt(NamedTuple):
@@ -29,7 +33,8 @@ class Excerpt(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Answer:
     text: Excerpt
-    right: bool
+    right: bool  # where that is not defined: above the lowest reward of its group
+    absent: bool
     remarks: list[str]
 
 
@@ -55,7 +60,7 @@ class Sample:
 
 def sample(runs: Sequence[Run]) -> Sample:
     """The first groups of evenly spaced steps. A step's groups are logged in random order, so none is favoured."""
-    logged = {run: steps for run in runs if (steps := _logged_steps(run))}
+    logged = {run: steps for run in runs if (steps := run.logged_steps)}
     quota = min(MOST_GROUPS_OF_A_RUN, max(1, MOST_GROUPS // max(len(logged), 1)))
     characters = MOST_CHARACTERS // (quota * max(len(logged), 1))
     groups = []
@@ -67,15 +72,9 @@ def sample(runs: Sequence[Run]) -> Sample:
     return Sample(groups, len({(group.run, group.step) for group in groups}), sum(map(len, logged.values())))
 
 
-def _logged_steps(run: Run) -> list[int]:
-    with storage.explained(run.path):
-        names = storage.names(run.path / "rollouts")
-    return sorted(int(name.removesuffix(".jsonl")) for name in names if re.fullmatch(r"[0-9]+\.jsonl", name))
-
-
 def _read(run: Run, step: int) -> list[list[Row]]:
     groups: dict[int, list[Row]] = {}
-    for row in checked_rows(run.path / "rollouts" / f"{step}.jsonl", ("group", "prompt", "response", "reward")):
+    for row in run.rollouts(step):
         groups.setdefault(row["group"], []).append(row)
     return list(groups.values())
 
@@ -88,18 +87,27 @@ def _preamble(prompts: set[str]) -> int:
 
 
 def _group(run: Run, step: int, rows: list[Row], preamble: int, characters: int) -> Group:
-    threshold = run.settings.get("objective.threshold") or 0
-    marked = [(row, row["reward"] is not None and row["reward"] > threshold) for row in rows]
+    marked = list(zip(rows, _are_right(rows, run.lowest_right), strict=True))
     right, wrong = ([pair for pair in marked if pair[1] == kind] for kind in (True, False))
     shown_right = right[: max(MOST_ANSWERS // 2, MOST_ANSWERS - len(wrong))]
     chosen = shown_right + wrong[: MOST_ANSWERS - len(shown_right)]
     limit = min(LONGEST_TEXT, characters // (len(chosen) + 2))
     answers = [
-        Answer(_excerpt(row.get("transcript") or row["response"], limit), good, _remarks(row)) for row, good in chosen
+        Answer(_excerpt(row.get("transcript") or row["response"], limit), good, row["reward"] is None, _remarks(row))
+        for row, good in chosen
     ]
     prompt, gold = _excerpt(rows[0]["prompt"], limit), _excerpt(shown(rows[0].get("answer")), limit)
     preview = rows[0]["prompt"][preamble : preamble + 200]
     return Group(run, step, preview, prompt, gold, len(right), len(rows), rows[0].get("kept", True), answers)
+
+
+def _are_right(rows: list[Row], lowest_right: float | None) -> list[bool]:
+    rewards = [row["reward"] for row in rows]
+    if lowest_right is None:
+        lowest = min((reward for reward in rewards if reward is not None), default=0)
+        return [reward is not None and reward > lowest for reward in rewards]
+    grades = [scores.Grade(row["reward"], row.get("status", "graded")) for row in rows]
+    return [grade.reward is not None and scores.is_right(grade, lowest_right) for grade in grades]
 
 
 def _remarks(row: Row) -> list[str]:

@@ -12,6 +12,7 @@ from ripo_jax.evaluation import tables
 from ripo_jax.evaluation.statistics import interval
 from ripo_jax.reporting.experiments import Experiment, differing, shown
 from ripo_jax.reporting.runs import Row, Run
+from ripo_jax.tasks.scores import NO_RIGHT
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,8 +47,12 @@ class Checkpoint:
         return self.steps if len(set(self.steps)) > 1 else self.steps[:1]
 
     def scores(self, source: str) -> np.ndarray:
-        """For each problem, the mean over the seeds."""
-        return np.mean([step[source]["scores"] for step in self.lines], axis=0)
+        """For each problem, the mean over the seeds; NaN if the reward left all its samples out."""
+        return (
+            np.ma.masked_invalid(np.array([step[source]["scores"] for step in self.lines], float))
+            .mean(0)
+            .filled(np.nan)
+        )
 
     def averages(self, sources: Sequence[str]) -> list[float]:
         """For each seed, the mean over these sources."""
@@ -112,7 +117,7 @@ def table(groups: Sequence[Evaluated]) -> Table | None:
         averaged=averaged,
         results=[Entry(row, None, [_result(row, column) for column in columns]) for row in rows],
         differences=[Entry(a, b, [_difference(a, b, column) for column in columns]) for a, b in dict.fromkeys(pairs)],
-        percent=bool(np.all((scores >= 0) & (scores <= 1))),
+        percent=not np.any((scores < 0) | (scores > 1)),
         notes=_notes(groups, rows, sources, averaged),
     )
 
@@ -145,8 +150,10 @@ def _difference(a: Checkpoint, b: Checkpoint, sources: Sequence[str]) -> Estimat
     ours, theirs = a.of.fingerprints, b.of.fingerprints
     if not all(source in ours and ours[source] == theirs.get(source) for source in sources):
         return None
-    value = statistics.fmean(a.averages(sources)) - statistics.fmean(b.averages(sources))
-    return Estimate(value, *interval(*(a.scores(source) - b.scores(source) for source in sources)))
+    paired = [a.scores(source) - b.scores(source) for source in sources]
+    if any(np.isnan(values).all() for values in paired):
+        return None
+    return Estimate(statistics.fmean(map(np.nanmean, paired)), *interval(*paired))
 
 
 def _notes(groups: Sequence[Evaluated], rows: Sequence[Checkpoint], sources: list[str], mean: list[str]) -> list[str]:
@@ -163,4 +170,11 @@ def _notes(groups: Sequence[Evaluated], rows: Sequence[Checkpoint], sources: lis
     for row in rows:
         if row.kind == "last" and (len(set(row.steps)) > 1 or len(row.steps) < len(row.of.seeds)):
             notes.append(f"The seeds of {row.of.label} were last evaluated at different steps.")
-    return notes
+    lines = {
+        group: [line for seed in group.seeds for step in seed.values() for line in step.values()] for group in groups
+    }
+    if graded := [group.label for group, own in lines.items() if not all(map(tables.passes, own))]:
+        notes.append(f"No pass@k is given for {', '.join(graded)}. {NO_RIGHT}")
+    if doubtful := [group.label for group, own in lines.items() if any(map(tables.may_flatter, own))]:
+        notes.append(f"Some scores of {', '.join(doubtful)} give ungraded answers 0. `eval` scores their samples anew.")
+    return notes + tables.dropped_problems(line for own in lines.values() for line in own)

@@ -82,6 +82,8 @@ def _figure(plot: Plot | Bars) -> Figure:
     axes = figure.add_axes((0.185, 0.165, 0.775, 0.8))  # fixed, since an automatic layout would draw everything twice
     for i, line in enumerate(plot.lines):
         _line(axes, line, f"series-{line.number}-{plot.name}-{i}")
+    for i, (number, x) in enumerate(plot.marks):
+        axes.axvline(x, color=colour(number), linestyle="-.", linewidth=0.8, gid=f"series-{number}-{plot.name}-mark{i}")
     if plot.level is not None:
         axes.axhline(plot.level, color="#8a919a", linewidth=0.8, zorder=1)
     axes.set(xlabel=plot.x_label, ylabel=_printable(plot.y_label))

@@ -5,6 +5,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
+from ripo_jax.evaluation import tables
 from ripo_jax.reporting.benchmarks import Evaluated, Table, protocol
 from ripo_jax.reporting.experiments import Experiment, differing, shown
 from ripo_jax.reporting.plots import Line, Plot, pooled
@@ -52,7 +53,11 @@ def _by_step(group: Evaluated, sources: Sequence[str]) -> list[Line]:
 def _richest(runs: Sequence[Run], source: str, trained: bool) -> list[Row]:
     """The line with the most samples, then the latest step, then the newest; and its like from the other seeds."""
     seeds = [
-        [row for row in reversed(run.evaluations) if row["source"] == source and bool(row["step"]) == trained]
+        [
+            row
+            for row in reversed(run.evaluations)
+            if row["source"] == source and bool(row["step"]) == trained and tables.passes(row)
+        ]
         for run in runs
     ]
     if not any(seeds):

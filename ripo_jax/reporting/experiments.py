@@ -15,7 +15,11 @@ _FACTS = (
     "reward_source",
     "objective_source",
     "branched_from",
+    "changes",
 )
+_HASHED = ("reward_source", "objective_source", "changes")
+# A record may lack these, which then tells it from no other.
+_IF_KNOWN = ("model_contents", "reward_imports", "tool_imports", "objective_imports")
 _MOST_LABEL_KEYS, _LONGEST_LABEL = 3, 60
 
 
@@ -33,7 +37,9 @@ def pool(runs: Sequence[Run]) -> list[Experiment]:
     pools: list[list[Run]] = []
     for run in runs:
         for members in pools:
-            same = identities[run] == identities[members[0]] and run.trains == members[0].trains
+            same = run.trains == members[0].trains and all(
+                _agree(identities[run], identities[other]) for other in members
+            )
             if same and all(run.settings.get("seed") != other.settings.get("seed") for other in members):
                 members.append(run)
                 break
@@ -45,9 +51,9 @@ def pool(runs: Sequence[Run]) -> list[Experiment]:
 
 def described(run: Run) -> Row:
     """The config, and what it pointed to: one path may have held other data or code for another run."""
-    facts = {key: run.record[key] for key in _FACTS if run.record.get(key)}
-    for key in facts.keys() & {"reward_source", "objective_source"}:
-        facts[key] = "sha256:" + hashlib.sha256(json.dumps(facts[key]).encode()).hexdigest()[:8]
+    facts = {key: run.record[key] for key in _FACTS + _IF_KNOWN if run.record.get(key)}
+    for key in facts.keys() & {*_HASHED, *_IF_KNOWN}:
+        facts[key] = "sha256:" + hashlib.sha256(json.dumps(facts[key], sort_keys=True).encode()).hexdigest()[:8]
     return run.settings | facts
 
 
@@ -62,6 +68,10 @@ def shown(value: Any) -> str:
     if isinstance(value, str):
         return value or '""'
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _agree(a: Row, b: Row) -> bool:
+    return all(key in _IF_KNOWN and not (key in a and key in b) for key in differing([a, b]))
 
 
 def _operational(keys: Sequence[str]) -> set[str]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import jinja2
 import numpy as np
 
-from ripo_jax.reporting import answers, drawing, training_plots
+from ripo_jax.reporting import answers, drawing, remarks, training_plots
 from ripo_jax.reporting.benchmarks import Table
 from ripo_jax.reporting.experiments import Experiment, described, differing, shown
 from ripo_jax.reporting.plots import Bars, Plot
@@ -41,6 +41,8 @@ def render(experiments: Sequence[Experiment], table: Table | None, plots: Mappin
         experiments=experiments,
         runs=runs,
         recent_steps=_RECENT_STEPS,
+        remarks=[(run, text) for run in runs for text in remarks.on_run(run.record, run.metrics)],
+        diagnostics_notes=training_plots.diagnostics_notes(experiments),
         table=table,
         plots=plots,
         steps_per_point=training_plots.steps_per_point(experiments),

@@ -33,6 +33,7 @@ class Plot:
     x_axis: Literal["steps", "k", "decades", "share"] = "steps"
     y_axis: Literal["linear", "share", "log"] = "linear"  # log: only if the values are far apart
     level: float | None = None  # a height to mark
+    marks: Sequence[tuple[int, float]] = ()  # an experiment's number, and an x at which its code was changed
 
 
 @dataclasses.dataclass(frozen=True)

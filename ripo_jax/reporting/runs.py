@@ -1,7 +1,9 @@
 """What a report reads of a run's folder."""
 
 import dataclasses
+import functools
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +12,10 @@ from etils import epath
 
 from ripo_jax import fields, records, storage
 from ripo_jax.errors import UserError
+from ripo_jax.tasks import scores
 
 Row = dict[str, Any]
-_EVALUATION_KEYS = ("step", "source", "samples", "avg", "pass_at", "scores", "fingerprint", "settings")
+_EVALUATION_KEYS = ("step", "source", "samples", "avg", "scores", "fingerprint", "settings")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +31,32 @@ class Run:
     @property
     def last_step(self) -> int:
         return max((row["step"] for row in self.metrics), default=0)
+
+    @property
+    def has_own_objective(self) -> bool:
+        return ":" in str(self.settings.get("objective.name"))
+
+    @functools.cached_property
+    def logged_steps(self) -> list[int]:
+        """Those that have a file in `rollouts/`."""
+        with storage.explained(self.path):
+            names = storage.names(self.path / "rollouts")
+        return sorted(int(name.removesuffix(".jsonl")) for name in names if re.fullmatch(r"[0-9]+\.jsonl", name))
+
+    def rollouts(self, step: int) -> list[Row]:
+        return checked_rows(self.path / "rollouts" / f"{step}.jsonl", ("group", "prompt", "response", "reward"))
+
+    @functools.cached_property
+    def lowest_right(self) -> float | None:
+        """See `scores.lowest_right`. It goes by the first and last logged answers, and by what each step found."""
+        config, own_reward = self.record["config"], ":" in str(self.settings.get("task.reward"))
+        threshold = scores.training_threshold(self.settings.get("task.pass_threshold"), config.get("objective", {}))
+        if threshold is not None or not own_reward:
+            return scores.lowest_right(set(), own_reward, threshold)
+        if any("tokens_by_decade" in row and "groups_by_success" not in row for row in self.metrics):
+            return None
+        rows = [row for step in {*self.logged_steps[:1], *self.logged_steps[-1:]} for row in self.rollouts(step)]
+        return scores.lowest_right({row["reward"] for row in rows if row.get("status") == "graded"}, True, None)
 
     def column(self, key: str) -> np.ndarray:
         """A metric at each logged step; NaN where it is absent or not a finite number."""

@@ -33,7 +33,7 @@ def of_evaluation(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     scalars: dict[str, float] = {}
     for row in rows:
         values = {key: row[key] for key in ("avg", "length_mean", "truncated_share", "no_answer_share")}
-        values |= {f"pass@{k}": value for k, value in row["pass_at"].items()}
+        values |= {f"pass@{k}": value for k, value in row.get("pass_at", {}).items()}
         scalars |= {f"eval/{row['source']}/{key}": value for key, value in values.items()}
     return scalars
 

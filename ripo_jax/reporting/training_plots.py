@@ -1,6 +1,7 @@
 """Plots of `metrics.jsonl`: curves by step, each paper's diagnostic, and the time."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
@@ -9,7 +10,8 @@ import numpy as np
 
 from ripo_jax.reporting.experiments import Experiment
 from ripo_jax.reporting.plots import Bars, Line, Plot, pooled
-from ripo_jax.reporting.runs import Run
+from ripo_jax.reporting.runs import Row, Run
+from ripo_jax.tasks import scores
 
 MOST_POINTS = 150
 _Curve = tuple[str, str, Literal["linear", "share", "log"]]  # title, y label, y axis
@@ -29,7 +31,16 @@ _UNLESS_ZERO: dict[str, _Curve] = {
     "value_loss": ("The critic's loss", "Value loss", "log"),
     "grading_timeouts": ("Grading timed out", "Answers", "linear"),
     "grading_errors": ("Grading failed", "Answers", "linear"),
+    "grading_outages": ("Grading met an outage", "Answers", "linear"),
+    "left_out_share": ("Left out of their groups", "Share of answers", "share"),
     "skipped_updates": ("Updates with no finite gradient", "Updates", "linear"),
+}
+# The trainer's other single numbers. Any further one is an own objective's.
+_NOT_PLOTTED = {
+    *("step", "reward_min", "reward_max", "length_min", "length_max", "response_tokens", "sampling_rounds", "loss"),
+    *("logp_gap", "learning_rate", "tool_calls", "tool_errors", "reply_tokens"),
+    *("staleness_mean", "staleness_max", "carried_share"),
+    *("seconds", "seconds_rollout", "seconds_grading", "seconds_saving", "seconds_update", "seconds_compiling"),
 }
 _BOUNDS = {"high": "upper bound", "low": "lower bound", "dual": "dual bound"}
 
@@ -39,19 +50,35 @@ def steps_per_point(experiments: Sequence[Experiment]) -> int:
 
 
 def curves(experiments: Sequence[Experiment]) -> list[Plot]:
-    width, plots = steps_per_point(experiments), []
+    width, plots, marks = steps_per_point(experiments), [], _marks(experiments)
+    caption = "An upright line marks a change of the reward, tool or objective." if marks else ""
     for key, (title, unit, axis) in (_ALWAYS | _UNLESS_ZERO).items():
         lines = _lines(experiments, partial(_binned, key, width))
         if lines and (key in _ALWAYS or _any_value(lines)):
-            plots.append(Plot(key, title, "", "Step", unit, lines, y_axis=axis))
+            plots.append(Plot(key, title, caption, "Step", unit, lines, y_axis=axis, marks=marks))
+    for i, key in enumerate(_own_metrics(experiments), 1):
+        if lines := _lines(experiments, partial(_binned, key, width)):
+            name = f"own_{i}_{re.sub('[^A-Za-z0-9]+', '_', key)[:40]}"  # safe on any file system
+            plots.append(Plot(name, key, "An own objective's metric.", "Step", key, lines, marks=marks))
     return plots
+
+
+def diagnostics_notes(experiments: Sequence[Experiment]) -> list[str]:
+    """Why some experiments have no line."""
+    trained = [each for each in experiments if any(run.metrics for run in each.runs)]
+    notes = []
+    if own := [each.label for each in trained if each.runs[0].has_own_objective]:
+        notes.append(f"No clipping is shown for {', '.join(own)}: what an own objective clips is not known.")
+    if graded := [each.label for each in trained if any(run.lowest_right is None for run in each.runs)]:
+        notes.append(f"No difficulty is shown for {', '.join(graded)}. {scores.NO_RIGHT}")
+    return notes
 
 
 def diagnostics(experiments: Sequence[Experiment]) -> list[Plot]:
     """Over the whole of each run."""
     plots, by_decade = [], partial(Plot, x_label="Token's probability when sampled", x_axis="decades")
     for bound, name in _BOUNDS.items():
-        lines = _lines(experiments, partial(_by_decade, f"clipped_{bound}_by_decade"))
+        lines = _lines(experiments, partial(_clipping, bound))
         if bound != "dual" or _any_value(lines):
             title, caption = f"Clipping at the {name}", "Of the tokens of that probability, the share held there."
             plots.append(
@@ -73,21 +100,46 @@ def diagnostics(experiments: Sequence[Experiment]) -> list[Plot]:
 
 
 def time(experiments: Sequence[Experiment]) -> list[Bars]:
-    timed = {
-        each.label: [row for run in each.runs for row in run.metrics if row.get("seconds")] for each in experiments
-    }
+    timed = {each.label: [row for run in each.runs for row in _timed_steps(run)] for each in experiments}
     timed = {label: rows for label, rows in timed.items() if rows}
     if not timed:
         return []
 
-    def means(key: str) -> list[float]:
-        return [sum(row.get(key) or 0 for row in rows) / len(rows) for rows in timed.values()]
+    def means(key: str) -> np.ndarray:
+        return np.array([sum(row.get(key) or 0 for row in rows) / len(rows) for rows in timed.values()])
 
     keys = dict.fromkeys(key for rows in timed.values() for row in rows for key in row if key.startswith("seconds_"))
     parts = {key.removeprefix("seconds_"): means(key) for key in keys}
-    rest = np.maximum(np.array(means("seconds")) - np.sum(list(parts.values()), axis=0), 0)
-    caption = "The mean over all steps, compilation included. Grading counts only the wait after decoding."
-    return [Bars("time", "Where the time went", caption, "Seconds a step", [*timed], parts | {"other": rest.tolist()})]
+    parts["other"] = np.maximum(means("seconds") - sum(parts.values()), 0)
+    parts.pop("compiling", None)
+    caption = "The mean of a step, without compiling. Grading counts only the wait after decoding."
+    for each in experiments:
+        if total := np.mean([np.nansum(run.column("seconds_compiling")) for run in each.runs]):
+            caption += f" A run of {each.label} compiled for {total:.0f} s in its steps."
+    lengths = {name: values.tolist() for name, values in parts.items()}
+    return [Bars("time", "Where the time went", caption, "Seconds a step", [*timed], lengths)]
+
+
+def _timed_steps(run: Run) -> list[Row]:
+    """Where compiling was not timed apart, the first step is left out, since it has most of that."""
+    return [row for row in run.metrics if row.get("seconds") and ("seconds_compiling" in row or row["step"] > 1)]
+
+
+def _marks(experiments: Sequence[Experiment]) -> list[tuple[int, float]]:
+    found = (
+        (each.number, change["step"] + 0.5)
+        for each in experiments
+        for run in each.runs
+        for change in run.record.get("changes", ())
+        if change["what"] != "metrics"
+    )
+    return list(dict.fromkeys(found))
+
+
+def _own_metrics(experiments: Sequence[Experiment]) -> list[str]:
+    rows = (row for each in experiments for run in each.runs if run.has_own_objective for row in run.metrics)
+    keys = dict.fromkeys(key for row in rows for key, value in row.items() if isinstance(value, int | float))
+    return [key for key in keys if key not in _NOT_PLOTTED and key not in _ALWAYS | _UNLESS_ZERO]
 
 
 def _lines(experiments: Sequence[Experiment], values: Callable[[Run], dict[float, float]]) -> list[Line]:
@@ -106,6 +158,10 @@ def _binned(key: str, width: int, run: Run) -> dict[float, float]:
     return dict(zip((used * width + (width + 1) / 2).tolist(), means.tolist(), strict=True))
 
 
+def _clipping(bound: str, run: Run) -> dict[float, float]:
+    return {} if run.has_own_objective else _by_decade(f"clipped_{bound}_by_decade", run)
+
+
 def _by_decade(key: str, run: Run) -> dict[float, float]:
     """Each step weighs as much as its share of tokens in that decade."""
     if (lists := run.lists(key, "tokens_by_decade")) is None:
@@ -116,7 +172,7 @@ def _by_decade(key: str, run: Run) -> dict[float, float]:
 
 def _relative_weight(run: Run) -> dict[float, float]:
     """The weight that groups got, over what they would have got if each weighed as its step's average mixed group."""
-    if (lists := run.lists("weight_by_success", "groups_by_success")) is None:
+    if run.lowest_right is None or (lists := run.lists("weight_by_success", "groups_by_success")) is None:
         return {}
     weight, groups = np.nan_to_num(lists)
     average = _quotient(weight[:, 1:-1].sum(1), groups[:, 1:-1].sum(1))
@@ -125,7 +181,7 @@ def _relative_weight(run: Run) -> dict[float, float]:
 
 
 def _group_shares(run: Run) -> dict[float, float]:
-    if (lists := run.lists("groups_by_success")) is None:
+    if run.lowest_right is None or (lists := run.lists("groups_by_success")) is None:
         return {}
     return _by_share(_quotient(np.nansum(lists[0], axis=0), np.nansum(lists)))
 

@@ -24,7 +24,8 @@ from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.turns import OneTurn, WithTool
 from ripo_jax.stopping import Stop
 from ripo_jax.stopwatch import Stopwatch
-from ripo_jax.tasks.grading import Grade
+from ripo_jax.tasks import scores
+from ripo_jax.tasks.scores import Grade
 from ripo_jax.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -91,9 +92,18 @@ class Attempter:
 
         new = dict(collections.ChainMap(*hosts.gather(own_share)))
         graded = [attempt.grade for attempt in new.values() if attempt.ended and self._is_graded(attempt.answer)]
-        _report_failures(graded, len(prompts) * size, strict)
+        if strict and self.environment.grader.fails_throughout([grade.status for grade in graded], len(prompts) * size):
+            first = next(grade.detail for grade in graded if grade.detail)
+            raise UserError(f"task.reward failed on every answer that it was given. The first failure: {first}")
+        _report_failures(graded)
         found = new | done
         return [[found[q * size + g] for g in range(size)] for q in range(len(prompts))]
+
+    def wrong_score(self, grades: Sequence[Grade], prompt: Prompt) -> float:
+        """See `scores.wrong_score`. The grades are of any prompts, `prompt` among them."""
+        return scores.wrong_score(
+            grades, lambda: hosts.on_leader(self.environment.grader.score_of_nothing)(prompt.problem)
+        )
 
     def response(self, answer: Answer) -> str:
         """What the reward reads: all that the model wrote, and nothing that a tool did."""
@@ -108,8 +118,7 @@ class Attempter:
             "answer": problem.answer if _is_short(problem.answer) else None,
             "answer_format": problem.answer_format,
             "extra": {key: value for key, value in problem.extra.items() if _is_short(value)},
-            "reward": attempt.grade.reward,
-            "status": attempt.grade.status,
+            **attempt.grade.as_row(),
             "length": int(answer.sampled.sum()),
             "finished": answer.finished,
         }
@@ -159,13 +168,8 @@ def _until(enough: Enough, stream: Iterator[list[Draft]], tally: np.ndarray, tur
         yield [draft for draft, status in turns.replies(wait=True) if status == "ended"]
 
 
-def _report_failures(grades: list[Grade], answers: int, strict: bool) -> None:
-    failures = [grade for grade in grades if grade.status in ("error", "timeout")]
-    if strict and len(failures) == len(grades) >= min(answers, 4):  # fewer may be graded, when truncated ones are not
-        raise UserError(
-            f"task.reward failed on every answer that it was given. The first failure: {failures[0].detail}"
-        )
-    if failures:
-        _log.warning(
-            "Grading failed on %d answers, which count as wrong. The first: %s", len(failures), failures[0].detail
-        )
+def _report_failures(grades: list[Grade]) -> None:
+    if failed := [grade.detail for grade in grades if grade.status in ("error", "timeout")]:
+        _log.warning("Grading failed on %d answers, which count as wrong. The first: %s", len(failed), failed[0])
+    if lost := [grade.detail for grade in grades if grade.status == "outage"]:
+        _log.warning("An outage left %d answers without a grade. The first: %s", len(lost), lost[0])

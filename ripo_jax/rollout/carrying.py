@@ -8,7 +8,7 @@ import numpy as np
 
 from ripo_jax.episodes import Answer
 from ripo_jax.rollout.attempts import Attempt
-from ripo_jax.tasks.grading import Grade
+from ripo_jax.tasks.scores import Grade
 
 _ARRAYS = {"tokens": np.int32, "logp": np.float32, "entropy": np.float32, "sampled": np.bool_}
 

@@ -6,19 +6,24 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+import threading
+from collections.abc import Callable, Sequence
 
+from ripo_jax import own_code
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import countdown, pool
+from ripo_jax.tasks import countdown, pool, scores
 from ripo_jax.tasks.code import judge
 from ripo_jax.tasks.code.sandbox import SandboxError
 from ripo_jax.tasks.code.settings import Code
 from ripo_jax.tasks.layout import TASKS
 from ripo_jax.tasks.problem import MAX_RESPONSE, Problem
+from ripo_jax.tasks.scores import Grade
 from ripo_jax.tasks.search import reward as exact_match
 
-RewardFunction = Callable[[str, Problem], float | None]  # None: the response holds no answer
+RewardFunction = Callable[[str, Problem], float | None]  # None: no answer, or from an own reward no verdict
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0  # between tries in an outage; it doubles
+_GIVEN_UP = 3  # after so many answers in a row were lost to an outage, the next get one try, until one succeeds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,18 +33,22 @@ class Reward:
     timeout_s: float = 10.0
     memory_gb: float = 4.0
     code: Code = Code()
+    retries: int = 4
+
+    @property
+    def is_own(self) -> bool:
+        return self.name not in TASKS
 
     @property
     def label(self) -> str:
         return f"task.reward={self.name}"
 
-    def load(self) -> tuple[RewardFunction, None]:
-        if self.name not in TASKS:  # it gets the whole response, and may judge the thinking itself
-            own = pool.own_function(self.name)
-            _check_arguments(own)
-            return lambda response, problem: float(own(response, problem)), None
-        function = self._built_in()
-        return functools.partial(_after_thinking, function) if self.require_think else function, None
+    def load(self) -> tuple[RewardFunction, own_code.Version | None]:
+        if not self.is_own:
+            return self._built_in(), None
+        own, version = pool.own_function(self.name)
+        _check_arguments(own)
+        return functools.partial(_as_number, own), version
 
     def _built_in(self) -> RewardFunction:
         if self.name == "code":
@@ -63,40 +72,69 @@ def _check_arguments(function: Callable[..., object]) -> None:
     )
 
 
-def _after_thinking(function: RewardFunction, response: str, problem: Problem) -> float | None:
-    _, closed, rest = response.rpartition("</think>")
-    return function(rest, problem) if closed else None
-
-
-class Grade(NamedTuple):
-    reward: float  # 0 unless graded
-    status: Literal["graded", "no_answer", "timeout", "error"] = "graded"
-    detail: str = ""
+def _as_number(function: RewardFunction, response: str, problem: Problem) -> float | None:
+    value = function(response, problem)
+    return None if value is None else float(value)
 
 
 class Grader(pool.Pool):
     def __init__(self, reward: Reward, workers: int) -> None:
-        self._reward, own = reward, reward.name not in TASKS
-        self.source = pool.own_source("task.reward", reward.name, ", ".join(TASKS)) if own else None
+        self.reward = reward
+        if reward.is_own:
+            pool.require_file("task.reward", reward.name, ", ".join(TASKS))
         if reward.name == "code":
             judge.check(reward.code)
+        self._closing = threading.Event()
+        self._lost_in_a_row = 0
         super().__init__(reward, workers)
 
     def submit(self, response: str, problem: Problem) -> concurrent.futures.Future[Grade]:
         return self._threads.submit(self._grade, response, problem)
 
+    def score_of_nothing(self, problem: Problem) -> float:
+        """What the reward gives an empty answer; 0 if it gives no number."""
+        return self.submit("</think>" * self.reward.require_think, problem).result().reward if self.reward.is_own else 0
+
+    def fails_throughout(self, statuses: Sequence[str], answers: int) -> bool:
+        """From the answers that were submitted, of so many in all. A failure on a very few of them proves nothing."""
+        asked = [status for status in statuses if not (self.reward.is_own and status == "no_answer")]
+        return len(asked) >= min(answers, 4) and all(status in scores.FAILED for status in asked)
+
     def _grade(self, response: str, problem: Problem) -> Grade:
         if len(response) > MAX_RESPONSE:
             return Grade(0.0, "error", f"the response has {len(response):,} characters; the limit is {MAX_RESPONSE:,}")
-        programs = judge.time_limit(problem, self._reward.code) if self._reward.name == "code" else 0
-        for _ in range(2):
-            value, status, cause, place = self._call(response, problem, self._reward.timeout_s + programs)
-            if not (programs and cause.startswith(SandboxError.__name__)):
-                break
-        else:  # any reward would be a verdict on the program
-            raise UserError(f"A program could not be graded, in two tries: {cause.partition(': ')[2]}")
+        if self.reward.require_think:
+            _, closed, response = response.rpartition("</think>")
+            if not closed:
+                return Grade(0.0, "no_answer")
+        call = self._run_program if self.reward.name == "code" else self._call_through_outages
+        value, status, cause, place = call(response, problem)
+        if status == "timeout":
+            return Grade(0.0, status, f"{cause}; see task.timeout_s")
         if status != "done":
-            return Grade(0.0, status, cause + (place if status == "error" else "; see task.timeout_s"))
+            return Grade(0.0, status if self.reward.is_own else "error", cause + place)
         if value is None:
-            return Grade(0.0, "no_answer")
+            return Grade(0.0, "left_out" if self.reward.is_own else "no_answer")
         return Grade(value) if math.isfinite(value) else Grade(0.0, "error", f"the reward was {value}")
+
+    def _run_program(self, response: str, problem: Problem) -> pool.Outcome:
+        seconds = self.reward.timeout_s + judge.time_limit(problem, self.reward.code)
+        for _ in range(2):
+            outcome = self._call(response, problem, seconds)
+            if not outcome.cause.startswith(SandboxError.__name__):
+                return outcome
+        # Any reward would be a verdict on the program.
+        raise UserError(f"A program could not be graded, in two tries: {outcome.cause.partition(': ')[2]}")
+
+    def _call_through_outages(self, response: str, problem: Problem) -> pool.Outcome:
+        outcome, pause = self._call(response, problem, self.reward.timeout_s), _FIRST_PAUSE_S
+        for _ in range(self.reward.retries):
+            if outcome.status != "outage" or self._lost_in_a_row >= _GIVEN_UP or self._closing.wait(pause):
+                break
+            outcome, pause = self._call(response, problem, self.reward.timeout_s), min(2 * pause, _LONGEST_PAUSE_S)
+        self._lost_in_a_row = self._lost_in_a_row + 1 if outcome.status == "outage" else 0
+        return outcome
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        super().__exit__()

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ripo_jax import own_code
 from ripo_jax.tasks import pool
 from ripo_jax.tasks.problem import Problem
 from ripo_jax.tasks.tool import Reply
@@ -29,22 +30,23 @@ class _Job:
     def label(self) -> str:
         return f"tool.name={self.name}"
 
-    def load(self) -> tuple[Callable[[str, Problem], str], Markup]:
-        found, tag = pool.own_function(self.name), self.name.rpartition(":")[2].lower()
+    def load(self) -> tuple[Callable[[str, Problem], str], tuple[Markup, own_code.Version]]:
+        found, version = pool.own_function(self.name)
+        tag = self.name.rpartition(":")[2].lower()
         tool: Any = found() if inspect.isclass(found) else found
         inspect.signature(tool).bind("text", "problem")
         usual = Markup(f"<{tag}>", f"</{tag}>")
         markup = usual._replace(**{key: getattr(tool, key) for key in Markup._fields if hasattr(tool, key)})
         if not all(isinstance(part, str) for part in markup) or not (markup.opening and markup.closing):
             raise TypeError(f"{', '.join(Markup._fields)} must be text, and the first two not empty")
-        return lambda text, problem: str(tool(text, problem)), markup
+        return lambda text, problem: str(tool(text, problem)), (markup, version)
 
 
 class OwnTool(pool.Pool):
     """A call that fails gets the cause as its reply: the model may have written nonsense, and can try again."""
 
     def __init__(self, name: str, workers: int, timeout_s: float, memory_gb: float) -> None:
-        self.fingerprint = pool.own_source("tool.name", name, "search")
+        pool.require_file("tool.name", name, "search")
         self._timeout_s = timeout_s
         super().__init__(_Job(name, memory_gb), workers)
 
@@ -54,10 +56,11 @@ class OwnTool(pool.Pool):
 
     def __enter__(self) -> "OwnTool":
         try:
-            self._markup: Markup = self.wait_until_ready()
+            loaded: tuple[Markup, own_code.Version] = self.wait_until_ready()
         except BaseException:
             self.__exit__()
             raise
+        self._markup, self.version = loaded
         return self
 
     def wants_reply(self, turn: str) -> bool:

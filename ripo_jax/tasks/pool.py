@@ -5,14 +5,13 @@ import contextlib
 import multiprocessing
 import os
 import queue
-import runpy
 import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
+from ripo_jax import own_code
 from ripo_jax.errors import UserError
 from ripo_jax.tasks.problem import Problem
 
@@ -28,33 +27,32 @@ class Job(Protocol):
     def memory_gb(self) -> float: ...
 
     def load(self) -> tuple[Callable[[str, Problem], Any], Any]:
-        """In the worker: the function, and whatever the pool's owner should know of it."""
+        """In the worker: the function, and what the pool's owner should know of it, which must not change."""
 
 
 class Outcome(NamedTuple):
     value: Any
-    status: Literal["done", "timeout", "error"] = "done"
+    status: Literal["done", "timeout", "error", "outage"] = "done"
     cause: str = ""
     place: str = ""  # the file and line of an exception
 
 
-def own_source(key: str, name: str, built_in: str) -> str:
-    """The text of the file in `name`, which is file.py:function."""
+def require_file(key: str, name: str, built_in: str) -> None:
+    """`name` must be file.py:function."""
     path = name.rpartition(":")[0]
-    if not Path(path).expanduser().is_file():
+    if not own_code.file_of(name).is_file():
         cause = f"there is no file {path}" if path else f"it must be {built_in} or file.py:function"
         raise UserError(f"{key} is {name!r}, but {cause}.")
-    return Path(path).expanduser().read_bytes().decode(errors="replace")
 
 
-def own_function(name: str) -> Any:
+def own_function(name: str) -> tuple[Any, own_code.Version]:
     """In the worker: runs that file."""
-    path, _, attribute = name.rpartition(":")
-    sys.path.insert(0, str(Path(path).expanduser().parent))
-    function = runpy.run_path(str(Path(path).expanduser())).get(attribute)
-    if not callable(function):
-        raise LookupError(f"{path} defines no function {attribute}")
-    return function
+    file, attribute = own_code.file_of(name), name.rpartition(":")[2]
+    sys.path.insert(0, str(file.parent))
+    found, version = own_code.run(file)
+    if not callable(function := found.get(attribute)):
+        raise LookupError(f"{file} defines no function {attribute}")
+    return function, version
 
 
 class Pool:
@@ -94,6 +92,7 @@ class Pool:
 class _Worker:
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._first: Outcome | None = None  # what the first of its processes loaded
         self._start()
 
     def _start(self) -> None:
@@ -122,6 +121,9 @@ class _Worker:
                 self._loaded = Outcome(None, "error", f"the process ended with status {self._process.wait()}")
             if self._loaded.status != "done":
                 raise UserError(f"Could not load {self._job.label}: {self._loaded.cause}{self._loaded.place}")
+            self._first = self._first or self._loaded
+            if self._loaded != self._first:
+                raise UserError(f"The code of {self._job.label} was edited while in use, and a new worker loaded it.")
             self._ready = True
         return self._loaded.value
 

@@ -42,7 +42,7 @@ class Source:
         return len(self.problems) + self.duplicates + self.unanswered
 
 
-def load(name: str, layout: Layout = _USUAL) -> Source:
+def load(name: str, layout: Layout = _USUAL, data_sets: hub.DataSets | None = None) -> Source:
     """The distinct problems of a source, in its order. A known source has its own format, instruction and columns."""
     known = KNOWN.get(name)
     if known:
@@ -51,7 +51,7 @@ def load(name: str, layout: Layout = _USUAL) -> Source:
     malformed: list[str] = []
     total = unanswered = skipped = 0
     with _numbers(layout):
-        for row in _rows(name, layout):
+        for row in _rows(name, layout, data_sets or hub.DataSets()):
             if layout.task == "code" and not _is_wanted(row, known):
                 skipped += 1
                 continue
@@ -116,7 +116,7 @@ def _identity(problem: Problem, layout: Layout) -> bytes:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).digest()
 
 
-def _rows(name: str, layout: Layout) -> Rows:
+def _rows(name: str, layout: Layout, data_sets: hub.DataSets) -> Rows:
     if name in _GENERATED:
         yield from _GENERATED[name]()
     elif name.startswith("tfds:"):
@@ -127,16 +127,16 @@ def _rows(name: str, layout: Layout) -> Rows:
         yield from code.folders(name)
     else:
         identity = None if layout.task in ("code", "search") else layout.identity  # merging holds every row
-        for file in _files(name):
+        for file in _files(name, data_sets):
             yield from files.read(file, identity, _limit(layout))
 
 
-def _files(name: str) -> list[str]:
+def _files(name: str, data_sets: hub.DataSets) -> list[str]:
     if known := KNOWN.get(name):
-        repo, paths = known.repo, [known.file] if known.file else _split_files(known.repo, "train", "test")
+        repo, paths = known.repo, [known.file] if known.file else _split_files(data_sets, known.repo, "train", "test")
     elif name.startswith("hf:"):
         repo, _, split = name.removeprefix("hf:").partition(":")
-        paths = _split_files(repo, split or "train")
+        paths = _split_files(data_sets, repo, split or "train")
     elif "://" in name or Path(name).expanduser().is_file():
         return [name]
     else:
@@ -145,12 +145,12 @@ def _files(name: str) -> list[str]:
             f"The source {name!r} is not a file, nor hf:ID[:split], nor tfds:NAME[:split], nor a known name."
             f"{f' Did you mean {close[0]}?' if close else ''}\nKnown: {', '.join(KNOWN)}."
         )
-    return [str(hub.dataset_file(repo, path)) for path in paths]
+    return [str(data_sets.file(repo, path)) for path in paths]
 
 
-def _split_files(repo: str, *splits: str) -> list[str]:
+def _split_files(data_sets: hub.DataSets, repo: str, *splits: str) -> list[str]:
     """The files whose paths name the first of `splits` that any does. A repository that names none is all `train`."""
-    listing = [PurePosixPath(path) for path in sorted(hub.dataset_listing(repo))]
+    listing = [PurePosixPath(path) for path in sorted(data_sets.listing(repo))]
     listing = [path for path in listing if files.kind(path.name) in files.SUFFIXES]
     listing = [path for path in listing if not path.name.startswith("dataset_")]
 

@@ -18,8 +18,6 @@ class Reply(NamedTuple):
 class Tool(Protocol):
     """A turn is what the model writes up to one of `stops`, to a stop token, or to `tool.turn_tokens`."""
 
-    fingerprint: str  # it changes when the replies may
-
     @property
     def stops(self) -> tuple[str, ...]: ...
 

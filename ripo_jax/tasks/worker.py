@@ -11,6 +11,7 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from ripo_jax.tasks import outages
 from ripo_jax.tasks.pool import Job, Outcome
 
 
@@ -58,7 +59,7 @@ def _failure(error: BaseException) -> Outcome:
     package = str(Path(__file__).parent)
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((package, "<"))]
     place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-    return Outcome(None, "error", f"{type(error).__name__}: {error}", place)
+    return Outcome(None, "outage" if outages.is_outage(error) else "error", f"{type(error).__name__}: {error}", place)
 
 
 if __name__ == "__main__":

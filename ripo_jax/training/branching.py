@@ -7,7 +7,6 @@ from typing import Any
 from ripo_jax import config as configs
 from ripo_jax import records, storage
 from ripo_jax.errors import UserError
-from ripo_jax.rollout.carrying import Carried
 from ripo_jax.training import checkpoints
 from ripo_jax.training.state import Progress
 
@@ -25,21 +24,30 @@ def parse(text: str) -> tuple[str, int]:
 class Parent:
     """A branch takes the weights, the optimizer, the step's number and the results so far."""
 
-    def __init__(self, run: str, step: int, config: configs.Config) -> None:
+    def __init__(self, run: str, step: int, config: configs.Config, accept_changes: bool) -> None:
         path = storage.path(run)
         self.record = records.read_record(path)
         self.checkpoint = checkpoints.find(path, step)
-        self.metrics = [row for row in records.read_rows(path / "metrics.jsonl") if row["step"] <= step]
+        rows = records.read_rows(path / "metrics.jsonl")
+        rows, lost = self.checkpoint.completed_metrics(rows, self.record, accept_changes)
+        self.metrics = [row for row in rows if row["step"] <= step]
+        # The branch goes on with the code of its parent's step, which a later change holds as what was before it.
+        known = self.record.get("changes", [])
+        for change in reversed([change for change in known if change["step"] >= step]):
+            self.record |= {key: value for key, value in change["before"].items() if value is not None}
+        earlier = [change for change in known if change["step"] < step or change["what"] == "metrics"]
+        self.record["changes"] = earlier + lost
         evaluations = [row for row in records.read_rows(path / "eval.jsonl") if row["step"] <= step]
         self.evaluations = [
             row | {"file": row["file"] if "://" in row["file"] else str(path / row["file"])} for row in evaluations
         ]
-        self._changes = configs.differences(configs.stored(self.record["config"]), config)
+        self._changes = configs.conflicts(self.record, config)
         if fixed := [self._changes[key] for key in configs.MODEL_KEYS if key in self._changes]:
             raise UserError(f"A branch keeps its model, but {'; '.join(fixed)}. To start anew from it, export it.")
         if config.steps <= step:
             raise UserError(f"steps is {config.steps}, but a branch goes on counting from step {step}. Raise it.")
-        _log.info("Branching from step %d of %s: %s.", step, run, "; ".join(self._changes.values()) or "no changes")
+        differences = configs.differences(configs.stored(self.record["config"]), config).values()
+        _log.info("Branching from step %d of %s: %s.", step, run, "; ".join(differences) or "no changes")
 
     def progress(self, facts: dict[str, Any]) -> Progress:
         """Other problems are taken from their beginning. So are carried answers that would now be drawn otherwise."""
@@ -48,11 +56,11 @@ class Parent:
             return dataclasses.replace(progress, position=0, carried=())
         if all(key.startswith(("objective.", "train.")) for key in self._changes):
             return progress
-        return dataclasses.replace(progress, carried=tuple(Carried(group.problem) for group in progress.carried))
+        return progress.starting_carried_anew()
 
     def passes_objective_state(self, facts: dict[str, Any]) -> bool:
-        same_inputs = self._same(facts, "data_fingerprint") and self._same(facts, "objective_source")
-        return same_inputs and "objective.name" not in self._changes and self.checkpoint.has("objective")
+        same_data = self._same(facts, "data_fingerprint")
+        return same_data and "objective.name" not in self._changes and self.checkpoint.has("objective")
 
     def _same(self, facts: dict[str, Any], fact: str) -> bool:
         return self.record[fact] == facts[fact]

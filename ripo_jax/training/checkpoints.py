@@ -1,85 +1,143 @@
-"""Saves and restores a run's state with orbax. Arrays are stored by name, so any mesh can read them.
+"""Reads a run's checkpoints, and verifies them. Arrays are stored by name, so any mesh can read them."""
 
-A step's folder counts once it has orbax's completion marker. While this run writes or deletes one, a note stands beside
-it, so what a kill left behind can be told from a folder that someone else put there.
-"""
-
-import concurrent.futures
 import contextlib
+import functools
 import json
 import logging
-import os
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
-from orbax.checkpoint.experimental.v1.options import SerializationStatusCallback, TransferPriority
 
-from ripo_jax import config, hosts, storage
+from ripo_jax import changes, storage
 from ripo_jax.errors import UserError
 from ripo_jax.rollout import carrying
-from ripo_jax.training.state import Progress, RunState
+from ripo_jax.training import checksums, orbax_errors
+from ripo_jax.training.state import Progress
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-_MARKER = "commit_success.txt"
-_NOTE = ".unfinished"
-_IN_MEMORY_GB = 2  # of each item while it is saved, or one array if that is larger
+MARKER = "commit_success.txt"  # orbax's: a step's folder counts once it has this
 _READING_GB = 32  # orbax refuses an array whose part on one host is larger than this
-# orbax warns at every save of what `_InBackground` asks for.
-logging.getLogger("absl").addFilter(lambda record: not str(record.msg).startswith("No prioritized params"))
+orbax_errors.silence_repeats()
+
+
+class _Damaged(Exception):
+    pass
 
 
 class Checkpoint:
-    """One step's folder, for reading."""
+    """One step's folder. One that was stored without checksums is read unverified."""
 
     def __init__(self, path: epath.Path) -> None:
-        self.path = path
-        with self._explained():
-            record = json.loads((path / "progress" / "metadata").read_bytes())
-            if record.pop("format_version") > FORMAT_VERSION:
-                raise UserError(f"{path} was written by a newer ripo_jax. Upgrade to open it.")
-        self._carried = record.pop("carried", [])
-        self._record, self.step = record, record["step"]
+        self.path, self.step = path, int(path.name)
 
     def progress(self) -> Progress:
-        like = carrying.stored_like(self._carried)
-        arrays = self._item("carried", like) if like else {}
-        return Progress(**self._record, carried=carrying.from_stored(self._carried, arrays))
+        with self._explained():
+            record = self._progress_record()
+            entries = record.pop("carried", [])
+            like = carrying.stored_like(entries)
+            return Progress(
+                **record, carried=carrying.from_stored(entries, self._item("carried", like) if like else {})
+            )
 
     def has(self, item: str) -> bool:
-        return (self.path / item).exists()
+        with self._explained():
+            return item in self._checksums or (self.path / item).exists()
 
     def learner(self, prefix: str, like: tuple[Any, ...]) -> tuple[Any, ...]:
         """The trained weights, the two moments and the count, shaped and sharded as in `like`."""
-        optimizer = self._item(f"{prefix}optimizer", dict(zip(("mu", "nu", "count"), like[1:], strict=True)))
-        return self._item(f"{prefix}weights", like[0]), optimizer["mu"], optimizer["nu"], optimizer["count"]
-
-    def weights(self, like: Any) -> Any:
-        """The policy's trained weights alone, in the types of `like`."""
-        return self._item("weights", like)
+        with self._explained():
+            optimizer = self._item(f"{prefix}optimizer", dict(zip(("mu", "nu", "count"), like[1:], strict=True)))
+            return self._item(f"{prefix}weights", like[0]), optimizer["mu"], optimizer["nu"], optimizer["count"]
 
     def objective(self, like: Any) -> Any:
-        stored = self._item("objective", _flat(like)) if jax.tree.leaves(like) else {}
+        with self._explained():
+            stored = self._item("objective", flat(like)) if jax.tree.leaves(like) else {}
         return jax.tree.map_with_path(lambda path, _: stored[_name(path)], like)
 
-    def weight(self, name: str) -> np.ndarray:
-        """One of the policy's trained weights, in this process's memory."""
-        how = {name: ocp.RestoreArgs(restore_type=np.ndarray)}
-        with self._explained(), ocp.PyTreeCheckpointer() as reader:
-            args = ocp.args.PyTreeRestore({name: 0}, restore_args=how, partial_restore=True)
-            return reader.restore(self.path / "weights", args=args)[name]
+    def weight(self, name: str, like: jax.ShapeDtypeStruct | None = None) -> Any:
+        """One of the policy's trained weights, in float32: sharded as `like`, or else in this process's memory."""
+        with self._explained():
+            return self._array("weights", name, like)
+
+    def completed_metrics(
+        self, rows: list[dict[str, Any]], record: Mapping[str, Any], accept_loss: bool
+    ) -> tuple[list[dict[str, Any]], list[changes.Change]]:
+        """The run's rows, with those up to this step that they lack from its own copy; and a loss that remains."""
+        accepted = max(
+            (change["step"] for change in record.get("changes", ()) if change["what"] == "metrics"), default=0
+        )
+        wanted, by_step = set(range(accepted + 1, self.step + 1)), {row["step"]: row for row in rows}
+        if wanted <= by_step.keys():
+            return rows, []
+        if self.has("metrics"):
+            with self._explained():
+                by_step = {row["step"]: row for row in self._json("metrics")["rows"]} | by_step
+        if (lost := sorted(wanted - by_step.keys())) and not accept_loss:
+            raise UserError(
+                f"{self.path.parent.parent / 'metrics.jsonl'} lacks {len(lost)} of the steps up to its checkpoint of "
+                f"step {self.step}, from step {lost[0]} on.\nRestore the file, or go on without them by adding "
+                "--accept-changes."
+            )
+        loss = [{"step": lost[-1], "what": "metrics", "before": {}}] if lost else []
+        return [by_step[step] for step in sorted(by_step)], loss
+
+    @functools.cached_property
+    def _checksums(self) -> dict[str, dict[str, int]]:
+        return self._json("checksums") if (self.path / "checksums").exists() else {}
+
+    def _json(self, item: str) -> Any:
+        return json.loads((self.path / item / "metadata").read_bytes())
+
+    def _progress_record(self) -> dict[str, Any]:
+        record = self._json("progress")
+        if record.pop("format_version") > FORMAT_VERSION:
+            raise UserError(f"{self.path} was written by a newer ripo_jax. Upgrade to open it.")
+        if record["step"] != self.step:
+            raise UserError(f"{self.path} holds step {record['step']}. Give the folder that name.")
+        return record
 
     def _item(self, item: str, like: Any) -> Any:
-        with (
-            self._explained(),
-            ocp.Checkpointer(ocp.StandardCheckpointHandler(restore_concurrent_gb=_READING_GB)) as reader,
-        ):
-            return reader.restore(self.path / item, args=ocp.args.StandardRestore(like))
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler(restore_concurrent_gb=_READING_GB)) as reader:
+            return self._verified(item, reader.restore(self.path / item, args=ocp.args.StandardRestore(like)))
+
+    def _array(self, item: str, path: str, like: jax.ShapeDtypeStruct | None = None) -> Any:
+        """Through orbax's handler alone, which waits for no other host."""
+        keys = path.split("/")
+
+        def nested(leaf: Any) -> Any:
+            return functools.reduce(lambda inner, key: {key: inner}, reversed(keys), leaf)
+
+        how = ocp.ArrayRestoreArgs(sharding=like.sharding) if like else ocp.RestoreArgs(restore_type=np.ndarray)
+        args = ocp.args.PyTreeRestore(nested(0), restore_args=nested(how), partial_restore=True)
+        with contextlib.closing(ocp.PyTreeCheckpointHandler(restore_concurrent_gb=_READING_GB)) as handler:
+            (array,) = jax.tree.leaves(self._verified(item, handler.restore(self.path / item, args=args)))
+        if like and array.shape != like.shape:
+            raise UserError(f"{path} is {array.shape} in {self.path}, but {like.shape} in the model.")
+        return array
+
+    def _verified(self, item: str, tree: Any) -> Any:
+        if self._checksums:
+            for name, value in checksums.of_item(item, tree).items():
+                if value != self._checksums[item][name]:
+                    raise _Damaged(f"{item}/{name} does not match its checksum")
+        return tree
+
+    def _is_intact(self) -> bool:
+        """It reads everything, an array at a time."""
+        try:
+            self._progress_record()
+            for item, arrays in self._checksums.items():
+                for path in arrays:
+                    self._array(item, path)
+        except Exception:
+            return False
+        return True
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -88,17 +146,27 @@ class Checkpoint:
         except UserError:
             raise
         except Exception as error:  # orbax wraps what fails in a plain Exception
+            if re.search("RESOURCE_EXHAUSTED.*allocat", str(error)):  # a device is out of memory
+                raise
+            state = "is damaged" if isinstance(error, _Damaged) else "cannot be read, and may be damaged"
+            cause = orbax_errors.cause(error)
             raise UserError(
-                f"Could not read the checkpoint {self.path}: {str(error)[:300]}\n"
-                "If it is damaged, move it away to go on from the one before."
+                f"The checkpoint of step {self.step}, {self.path}, {state}: {cause}.\n{self._way_on()}"
             ) from error
+
+    def _way_on(self) -> str:
+        folder = self.path.parent
+        for step in reversed([step for step in steps(folder) if step < self.step]):
+            _log.info("Step %d cannot be used. Checking step %d.", self.step, step)
+            if (earlier := Checkpoint(folder / str(step)))._is_intact():
+                state = "is intact" if earlier._checksums else "has no checksums, but is complete"
+                return f"Step {step} {state}. To resume from it, move the later ones away. Or use --step={step}."
+        return "There is no intact checkpoint before it."
 
 
 def steps(folder: epath.Path) -> list[int]:
     """The complete checkpoints, oldest first."""
-    return sorted(
-        int(name) for name in storage.names(folder) if name.isdecimal() and (folder / name / _MARKER).exists()
-    )
+    return sorted(int(name) for name in storage.names(folder) if name.isdecimal() and (folder / name / MARKER).exists())
 
 
 def find(run: epath.Path, step: int | None = None) -> Checkpoint:
@@ -107,141 +175,14 @@ def find(run: epath.Path, step: int | None = None) -> Checkpoint:
     if not found or step not in (None, *found):
         wanted = "" if step is None else f" of step {step}"
         raise UserError(f"{run} has no complete checkpoint{wanted}. It has: {', '.join(map(str, found)) or 'none'}.")
-    return Checkpoint(run / "checkpoints" / str(step or found[-1]))
+    checkpoint = Checkpoint(run / "checkpoints" / str(step or found[-1]))
+    with checkpoint._explained():
+        checkpoint._progress_record()
+    return checkpoint
 
 
-class Checkpoints:
-    """Writes a run's checkpoints and deletes its old ones. Every host makes the same calls, under the run's lock."""
-
-    def __init__(
-        self, folder: epath.Path, settings: config.Checkpoint, milestones: Sequence[int], confirm: Callable[[], None]
-    ) -> None:
-        """`confirm` raises on the first host if the lock is lost."""
-        self._confirm = confirm
-        self._folder, self._settings, self._milestones = folder, settings, milestones
-        self.latest = self._recover()  # 0 if there is none
-        self._saved_at = time.monotonic()
-        handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
-        types = ocp.type_handlers.create_type_handler_registry(
-            (jax.Array, ocp.type_handlers.ArrayHandler(callback=_InBackground())),
-            (np.ndarray, ocp.type_handlers.NumpyHandler()),
-        )
-        arrays = ocp.PyTreeCheckpointHandler(save_device_host_concurrent_gb=_IN_MEMORY_GB, type_handler_registry=types)
-        handlers.add(None, ocp.args.PyTreeSave, arrays)
-        handlers.add(None, ocp.args.JsonSave, ocp.JsonCheckpointHandler())
-        self._writer = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(handler_registry=handlers),
-            async_options=ocp.options.AsyncOptions(timeout_secs=3600, post_finalization_callback=confirm),
-        )
-        self._background = concurrent.futures.ThreadPoolExecutor(1)
-        self._pending = self._background.submit(lambda: None)
-
-    @hosts.on_leader
-    def due(self, step: int) -> bool:
-        every, minutes, milestone = self._settings.every, self._settings.minutes, self._settings.keep_every
-        by_timer = minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes
-        return by_timer or any(period and step % period == 0 for period in (every, milestone))
-
-    def save(self, state: RunState, progress: Progress) -> None:
-        """Returns at once. The arrays pass through the host a few at a time, so `wait` before consuming them."""
-        if progress.step <= self.latest:
-            return
-        self.wait()
-        self.latest, self._saved_at = progress.step, time.monotonic()
-        hosts.on_leader(self._note)(progress.step)
-        entries, arrays = carrying.to_stored(progress.carried)
-        trees = _by_name(state) | ({"carried": arrays} if arrays else {})
-        items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
-        record = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **vars(progress), "carried": entries})
-        self._writer.save(self._folder / str(progress.step), args=ocp.args.Composite(progress=record, **items))
-        self._pending = self._background.submit(self._finish)
-
-    def wait(self) -> None:
-        """Returns once the last save is complete."""
-        try:
-            self._pending.result()
-        except (OSError, ValueError) as error:
-            raise UserError(f"Could not write {self._folder / str(self.latest)}: {str(error)[:300]}") from error
-
-    def _note(self, step: int) -> None:
-        with storage.explained(self._folder):
-            self._confirm()
-            self._folder.mkdir(exist_ok=True)
-            (self._folder / f"{step}{_NOTE}").write_bytes(b"")
-
-    def _finish(self) -> None:
-        """Old checkpoints are deleted only once the new one is complete."""
-        self._writer.wait_until_finished()
-        if not hosts.is_leader():
-            return
-        _log.info("Saved step %d in %.1f s.", self.latest, time.monotonic() - self._saved_at)
-        for step in steps(self._folder)[: -self._settings.keep]:
-            path = self._folder / str(step)
-            if not any(step % period == 0 for period in self._milestones) and not os.path.islink(path):  # noqa: PTH114
-                with _only_warning(path):
-                    self._note(step)
-                    (path / _MARKER).unlink()
-        self._clear()
-
-    def _clear(self) -> None:
-        names = storage.names(self._folder)
-        for step in (name.removesuffix(_NOTE) for name in names if name.endswith(_NOTE)):
-            with _only_warning(self._folder / step):
-                for name in names:
-                    draft = name.startswith(f"{step}.orbax-checkpoint-tmp")
-                    if draft or (name == step and not (self._folder / step / _MARKER).exists()):
-                        storage.remove(self._folder / name)
-                (self._folder / f"{step}{_NOTE}").unlink()
-
-    @hosts.on_leader
-    def _recover(self) -> int:
-        self._clear()
-        complete = steps(self._folder)
-        for step in {int(name) for name in storage.names(self._folder) if name.isdecimal()} - set(complete):
-            problem = f"{self._folder / str(step)} has no {_MARKER}, so it may be a partial copy."
-            if step > max(complete, default=0):
-                raise UserError(f"{problem}\nIf it is whole, create that file in it. If not, move it away.")
-            _log.warning("%s It is left as it is.", problem)
-        return max(complete, default=0)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.wait()
-        self._background.shutdown()
-        self._writer.close()
-
-
-@contextlib.contextmanager
-def _only_warning(path: epath.Path) -> Iterator[None]:
-    """What cannot be deleted must not stop the run, or its next save."""
-    try:
-        with storage.explained(path):
-            yield
-    except UserError as error:
-        _log.warning("An old checkpoint stays for now. %s", error)
-
-
-class _InBackground(SerializationStatusCallback):
-    """By default orbax copies all arrays to the host at once, whatever its limit."""
-
-    def key_priority(self, keypath: Any) -> TransferPriority:
-        return TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
-
-
-def _by_name(state: RunState) -> dict[str, Any]:
-    items: dict[str, Any] = {}
-    for prefix, learner in (("", state.policy), ("critic_", state.critic)):
-        if learner:
-            moments = {"mu": learner.mu, "nu": learner.nu, "count": learner.count}
-            items |= {f"{prefix}weights": learner.model.trained(), f"{prefix}optimizer": moments}
-    if kept := _flat(state.objective):
-        items["objective"] = kept
-    return items
-
-
-def _flat(tree: Any) -> dict[str, np.ndarray]:
+def flat(tree: Any) -> dict[str, np.ndarray]:
+    """An objective's state, as it is stored."""
     return {_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(tree)}
 
 

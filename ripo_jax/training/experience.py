@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,16 +11,17 @@ import numpy as np
 
 from ripo_jax.config import Config
 from ripo_jax.episodes import Group
-from ripo_jax.errors import Stuck
+from ripo_jax.errors import Stuck, UserError
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import Objective
 from ripo_jax.prompts import Prompt, Prompts
 from ripo_jax.rollout.attempts import Attempt, Attempter
 from ripo_jax.rollout.carrying import Carried, Quota
 from ripo_jax.stopwatch import Stopwatch
+from ripo_jax.tasks import scores
 from ripo_jax.training.state import Progress
 
-_LEVELS = {"graded": 2, "timeout": 3, "error": 3, "no_answer": 4}  # of answers that are not right; see `Batch.levels`
+_LEVELS = {"graded": 2, "no_answer": 4}  # of answers that are not right, and otherwise 3; see `Batch.levels`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +56,11 @@ class Experience:
         answers = [answer for graded in self.drawn for answer in graded.group.answers]
         lengths = [int(answer.sampled.sum()) for answer in answers]
         statuses = collections.Counter(attempt.grade.status for graded in self.drawn for attempt in graded.attempts)
+        rewards = _counted(graded.group for graded in self.drawn).tolist() or [math.nan]
         metrics = {
-            "reward": float(np.mean([graded.group.rewards for graded in self.drawn], dtype=float)),
+            "reward": float(np.mean(rewards)),
+            "reward_min": min(rewards),
+            "reward_max": max(rewards),
             "entropy": sum(float(answer.entropy[answer.sampled].sum()) for answer in answers) / sum(lengths),
             "length_mean": sum(lengths) / len(answers),
             "length_min": min(lengths),
@@ -67,6 +72,8 @@ class Experience:
             "no_answer_share": statuses["no_answer"] / len(answers),
             "grading_timeouts": statuses["timeout"],
             "grading_errors": statuses["error"],
+            "grading_outages": statuses["outage"],
+            "left_out_share": (statuses["left_out"] + statuses["outage"]) / len(answers),
         }
         if config.tool.name:
             metrics["tool_calls"] = sum(len(answer.turns) for answer in answers) / len(answers)
@@ -90,21 +97,25 @@ class Collector:
         """The next step's groups. Dynamic sampling may take several rounds of them."""
         rollout, objective = self.config.rollout, self.objective
         needed = math.ceil(round(objective.min_mixed * rollout.prompts, 9)) if objective.dynamic_sampling else 0
-        drawn: list[Graded] = []
+        groups: list[Carried] = []
         carried, taken = list(progress.carried), 0
         for i in range(objective.max_rounds):
             new = self.prompts.take(progress.position + taken, rollout.prompts + rollout.spare_prompts - len(carried))
             in_flight, taken = carried + [Carried(prompt.number) for prompt in new], taken + len(new)
             complete, carried = self._round(model, in_flight, jax.random.fold_in(key, i), watch)
-            drawn += self._graded(complete)
+            groups += complete
+            if not progress.step:
+                _require_a_verdict(groups)
+            drawn = self._graded(groups)
             if (mixed := sum(graded.mixed for graded in drawn)) >= needed:
                 mixed_first = sorted(range(len(drawn)), key=lambda q: not drawn[q].mixed)
                 experience = Experience(drawn, sorted(mixed_first[: rollout.prompts]), taken, carried)
-                objective.check_rewards(np.array([group.rewards for group in experience.groups]))
+                objective.check_rewards(_counted(experience.groups))
                 return experience
+        rewards = _counted(graded.group for graded in drawn).tolist() or [math.nan]
         raise Stuck(
             f"Dynamic sampling needs {needed} groups with both right and wrong answers, but found {mixed} among "
-            f"{len(drawn)}, at a mean reward of {np.mean([graded.group.rewards for graded in drawn]):.3g}.\n"
+            f"{len(drawn)}, at a mean reward of {np.mean(rewards):.3g}.\n"
             "The problems are too hard or too easy for the model, or the answer format is not the one they ask for. "
             "A higher objective.max_rounds resumes this run; a new one may set objective.dynamic_sampling=false."
         )
@@ -133,17 +144,49 @@ class Collector:
         return [groups[q] for q in order], [group for q, group in enumerate(groups) if q not in chosen]
 
     def _graded(self, groups: list[Carried]) -> list[Graded]:
-        # An answer that was not graded scores 0, or the lowest grade if that is less: it must not look the best.
-        lowest = min([0.0, *(attempt.grade.reward for group in groups for attempt in group.attempts)])
+        grades = [attempt.grade for group in groups for attempt in group.attempts]
+        wrong = self._wrong_score(grades, self.prompts[groups[0].problem])
+        lowest_right = self._lowest_right(grades)
 
         def graded(group: Carried) -> Graded:
             prompt, answers = self.prompts[group.problem], [attempt.answer for attempt in group.attempts]
-            grades = [g if g.status == "graded" else g._replace(reward=lowest) for _, g, _ in group.attempts]
-            rewards = np.array([grade.reward for grade in grades], np.float32)
-            levels = np.where(rewards > 0, 1, [_LEVELS[grade.status] for grade in grades])
-            live = [answer.finished or not self.config.train.mask_truncated for answer in answers]
+            own = [attempt.grade._replace(reward=attempt.grade.score(wrong)) for attempt in group.attempts]
+            rewards = np.array([grade.reward for grade in own], np.float32)
+            levels = np.array([_level(grade) for grade in own])
+            right = None if lowest_right is None else np.array([scores.is_right(g, lowest_right) for g in own])
+            live = np.isfinite(rewards) & [a.finished or not self.config.train.mask_truncated for a in answers]
             mixed = len(np.unique(self.objective.outcomes(rewards[live]))) > 1
-            trained = Group(prompt.number, prompt.tokens, answers, rewards, levels)
-            return Graded(prompt, trained, list(map(Attempt, answers, grades)), group.age, mixed)
+            trained = Group(prompt.number, prompt.tokens, answers, rewards, levels, right)
+            return Graded(prompt, trained, list(map(Attempt, answers, own)), group.age, mixed)
 
         return list(map(graded, groups))
+
+    def _wrong_score(self, grades: list[scores.Grade], prompt: Prompt) -> float:
+        """For an objective that needs two values, it is the lower of the two that the reward gave."""
+        wrong, given = self.attempt.wrong_score(grades, prompt), scores.values(grades)
+        try:
+            self.objective.check_rewards(np.array([wrong, *given]))
+        except UserError:
+            return min(given) if len(given) == 2 else wrong
+        return wrong
+
+    def _lowest_right(self, grades: list[scores.Grade]) -> float | None:
+        config = self.config
+        threshold = scores.training_threshold(config.task.pass_threshold, config.objective)
+        return scores.lowest_right(scores.values(grades), config.grading.is_own, threshold)
+
+
+def _level(grade: scores.Grade) -> int:
+    return 1 if grade.status == "graded" and grade.reward > 0 else _LEVELS.get(grade.status, 3)
+
+
+def _counted(groups: Iterable[Group]) -> np.ndarray:
+    """The rewards of the answers that are not left out."""
+    rewards = np.array([group.rewards for group in groups])
+    return rewards[np.isfinite(rewards)]
+
+
+def _require_a_verdict(groups: list[Carried]) -> None:
+    statuses = {attempt.grade.status for group in groups for attempt in group.attempts}
+    if "left_out" in statuses and statuses <= {"left_out", "no_answer"}:
+        raise UserError(scores.ALL_NONE)

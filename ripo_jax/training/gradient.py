@@ -25,9 +25,10 @@ def to_batch(groups: Sequence[Group], max_new_tokens: int, mask_truncated: bool)
         answer = groups[q].answers[g]
         where = (q, g, slice(len(answer.tokens)))
         logp[where], entropy[where] = answer.logp, answer.entropy
-        mask[where] = answer.sampled & (answer.finished or not mask_truncated)
+        counts = np.isfinite(groups[q].rewards[g]) and (answer.finished or not mask_truncated)
+        mask[where] = answer.sampled & counts
     arrays: dict[str, Any] = {"old_logp": logp, "sampler_logp": logp, "entropy": entropy, "mask": mask}
-    arrays["rewards"] = np.array([group.rewards for group in groups])
+    arrays["rewards"] = np.nan_to_num([group.rewards for group in groups])
     arrays["levels"] = np.array([group.levels for group in groups])
     arrays["problems"] = np.array([group.problem for group in groups])
     return Batch(**arrays, max_len=max_new_tokens)
@@ -82,16 +83,17 @@ class Gradient:
         moved = moved or not fresh.all()
         batch = self._passes.replicate(minibatch.batch)
         scores = _unmoved(batch)
+        right = None if groups[0].right is None else np.array([group.right for group in groups])
         if self._objective.separable:
             grads, scores = self._passes.backward(self._loss, model, self._packer.pack(groups, active), scores, batch)
-            return grads, self._report(scores, scores, batch, active, fresh)
+            return grads, self._report(scores, scores, batch, active, fresh, right)
 
         if moved:
             scores = self._passes.forward(model, self._packer.pack(groups, active), scores)
         cotangents = self._cotangents(scores, batch)
         needed = _or_first(np.any([np.asarray(x) != 0 for x in cotangents], axis=(0, -1)), active)
         grads, seen = self._passes.backward(_linear, model, self._packer.pack(groups, needed), scores, cotangents)
-        return grads, self._report(scores, seen, batch, active if moved else needed, fresh)
+        return grads, self._report(scores, seen, batch, active if moved else needed, fresh, right)
 
     def trace(self, length: int, batch: Batch) -> jax.stages.Traced:
         """The backward pass over rows of this length, for a prepared batch of these shapes."""
@@ -102,7 +104,9 @@ class Gradient:
     def _loss(self, scores: Scores, batch: Batch) -> jax.Array:
         return self._objective(scores.logp, batch.replace(entropy=scores.entropy))[0]
 
-    def _measure(self, used: Scores, seen: Scores, batch: Batch, scored: jax.Array, fresh: jax.Array) -> Report:
+    def _measure(
+        self, used: Scores, seen: Scores, batch: Batch, scored: jax.Array, fresh: jax.Array, right: jax.Array | None
+    ) -> Report:
         """The loss at the scores `used` for its gradient, and how far the model is from the sampler where `scored`."""
         batch = batch.replace(entropy=used.entropy)
         (loss, metrics), weights = jax.value_and_grad(self._objective, has_aux=True)(used.logp, batch)
@@ -114,7 +118,8 @@ class Gradient:
             "logp_gap": jnp.where(mask.any() & ~(mask & fresh).any(), jnp.nan, gap),  # none if all were carried
         }
         fractions = diagnostics.by_probability(self._objective, seen.logp, batch, scored)
-        fractions |= diagnostics.by_success(self._objective, weights, batch)
+        if right is not None:
+            fractions |= diagnostics.by_success(right, weights, batch)
         fractions |= self._objective.fractions(*self._objective.inputs(used.logp, batch))
         state = self._objective.next_state(used.logp, batch)
         return Report(merged(ours, metrics), fractions, state)

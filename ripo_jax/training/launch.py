@@ -9,13 +9,14 @@ from typing import Any
 
 import jax
 
-from ripo_jax import environment, hosts
+from ripo_jax import changes, environment, hosts
 from ripo_jax.config import Config
 from ripo_jax.environment import Environment
 from ripo_jax.errors import Stopped, UserError
-from ripo_jax.models import weights
+from ripo_jax.models import identity, weights
 from ripo_jax.training import branching, checkpoints
 from ripo_jax.training.run_folder import RunFolder
+from ripo_jax.training.saving import Saver
 from ripo_jax.training.setup import Setup
 from ripo_jax.training.state import Progress, RunState
 from ripo_jax.training.update import Updater
@@ -28,20 +29,30 @@ class Run:
     setup: Setup
     environment: Environment
     folder: RunFolder
-    checkpoints: checkpoints.Checkpoints
+    checkpoints: Saver
     facts: dict[str, Any]
     parent: branching.Parent | None  # while a branch has no checkpoint of its own
 
     def load(self) -> tuple[Updater, RunState, Progress]:
-        folder, parent, step = self.folder, self.parent, self.checkpoints.latest
-        folder.begin(parent.checkpoint.step if parent else step, self.facts, parent)
+        folder, parent, step, setup = self.folder, self.parent, self.checkpoints.latest, self.setup
         with hosts.together():
             saved = parent.checkpoint if parent else checkpoints.find(folder.path, step) if step else None
-        progress = parent.progress(self.facts) if parent else saved.progress() if saved else Progress()
+            if not saved or setup.arch.lora_rank or setup.layout.objective.needs_reference:
+                weights.verify(setup.files, setup.arch)  # one host's download may fail
+            contents = (parent.record if parent else folder.record).get("model_contents") or identity.contents(
+                setup.files
+            )
+        hosts.agree({f"the model's {part}": value for part, value in contents.items()})
+        start = saved.step if saved else 0
+        folder.begin(start, self.facts | {"model_contents": contents}, parent)
         _log.info("%s in %s.", f"Resuming after step {step}" if step else "Starting", folder.path)
-        if not saved or self.setup.arch.lora_rank or self.setup.layout.objective.needs_reference:
-            hosts.gather(lambda: weights.verify(self.setup.files, self.setup.arch))  # one host's download may fail
-        updater, state = self.setup.load(saved, not parent or parent.passes_objective_state(self.facts))
+
+        changed = {change["what"] for change in self.facts["changes"] if change["step"] == start}
+        progress = parent.progress(self.facts) if parent else saved.progress() if saved else Progress()
+        if changed & {"reward", "tool"}:
+            progress = progress.starting_carried_anew()
+        keeps_state = "objective" not in changed and (not parent or parent.passes_objective_state(self.facts))
+        updater, state = setup.load(saved, keeps_state)
         self.checkpoints.save(state, progress)  # so that a branch no longer needs its parent
         return updater, state, progress
 
@@ -58,27 +69,38 @@ class Run:
 
 @contextlib.contextmanager
 def opened(
-    config: Config, workdir: str | os.PathLike[str], devices: Sequence[jax.Device], branch: str | None
+    config: Config,
+    workdir: str | os.PathLike[str],
+    devices: Sequence[jax.Device],
+    branch: str | None,
+    accept_changes: bool,
 ) -> Iterator[Run]:
-    hosts.agree(config.flat() | {"--from": branch})
+    hosts.agree(config.flat() | {"--from": branch, "--accept-changes": accept_changes})
     folder = RunFolder(workdir, config)
     origin = _origin(folder, branch)
     with contextlib.ExitStack() as stack:
         with hosts.together():
             outside = stack.enter_context(environment.opened(config))
             fresh = origin and not checkpoints.steps(folder.path / "checkpoints")
-            parent = branching.Parent(*origin, config) if origin and fresh else None
-            revision = (parent.record if parent else folder.record).get("model_revision")
-            setup = Setup(config, devices, revision, outside.settings)
+            parent = branching.Parent(*origin, config, accept_changes) if origin and fresh else None
+            setup = Setup(config, devices, parent.record if parent else folder.record, outside.settings)
             outside.grader.wait_until_ready()
-        facts = setup.facts() | {"reward_source": outside.grader.source, "tool_fingerprint": outside.tool_fingerprint}
-        facts["branched_from"] = origin
+        facts: dict[str, Any] = setup.facts() | outside.facts | {"branched_from": origin}
         hosts.agree(facts | {"model_location": None})
-        with folder:
-            folder.check(facts)
-            place = folder.path / "checkpoints"
-            with checkpoints.Checkpoints(place, config.checkpoint, folder.milestones, folder.confirm) as saves:
-                yield Run(setup, outside, folder, saves, facts, None if saves.latest else parent)
+        stack.enter_context(folder)
+        folder.check(facts, accept_changes)
+        facts["kept_steps"] = folder.kept_steps()
+
+        def is_kept(step: int) -> bool:
+            return step in facts["kept_steps"] or any(step % period == 0 for period in folder.milestones)
+
+        saver = stack.enter_context(Saver(folder.path, config.checkpoint, is_kept, folder.confirm))
+        if parent and not saver.latest:
+            facts["changes"] = changes.up_to(parent.checkpoint.step, parent.record, facts)
+        else:
+            lost = folder.restore_metrics(saver.latest, accept_changes) if saver.latest else []
+            facts["changes"] = changes.up_to(saver.latest, folder.record, facts) + lost
+        yield Run(setup, outside, folder, saver, facts, None if saver.latest else parent)
 
 
 def _origin(folder: RunFolder, branch: str | None) -> tuple[str, int] | None:

@@ -13,16 +13,13 @@ from ripo_jax import allocator, hosts
 from ripo_jax.config import Config, check
 from ripo_jax.evaluation.evaluator import Evaluator
 from ripo_jax.objectives.base import merged
+from ripo_jax.reporting import stalls
 from ripo_jax.stopping import Stop
 from ripo_jax.stopwatch import Stopwatch
 from ripo_jax.training import launch
 from ripo_jax.training.gradient import to_batch
 
 _log = logging.getLogger(__name__)
-_NOTHING_TO_COMPARE = (
-    "In step 1 no prompt got answers with different rewards (the mean is %.3g), so there was nothing to learn from. "
-    "If that goes on, the problems are too hard or too easy, or the reward misreads the answers. See %s."
-)
 
 
 def train(
@@ -30,29 +27,33 @@ def train(
     workdir: str | os.PathLike[str],
     devices: Sequence[jax.Device] | None = None,
     branch: str | None = None,
+    *,
+    accept_changes: bool = False,
 ) -> list[dict[str, Any]]:
     """Trains, or goes on training, in `workdir`, and returns the metrics of every step. Every host calls it.
 
-    `branch` is RUN:STEP, for a new run that starts from that checkpoint. On SIGTERM or Ctrl-C it saves the last
-    finished step and raises `Stopped`.
+    `branch` is RUN:STEP, for a new run that starts from that checkpoint. `accept_changes` lets a run go on with an
+    edited reward, tool or objective. On SIGTERM or Ctrl-C it saves the last finished step and raises `Stopped`.
     """
     config = check(config)
-    with launch.opened(config, workdir, devices or jax.devices(), branch) as run:
+    with launch.opened(config, workdir, devices or jax.devices(), branch, accept_changes) as run:
         stop, done = Stop(), run.checkpoints.latest
         evaluator = run.setup.evaluator(run.environment, stop, run.folder.path)
+        caught_up = evaluator.catch_up()
         if done >= config.steps and not evaluator.missing(done):
             _log.info("%s has finished %d steps already. Raise steps to extend it.", run.folder.path, done)
         else:
-            _steps(config, run, evaluator, stop)
+            _steps(config, run, evaluator, stop, [row for row in caught_up if row["step"] == done])
         if config.log.report:
             run.folder.write_report()
         return run.folder.metrics()
 
 
-def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop) -> None:
+def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop, unlogged: list[dict[str, Any]]) -> None:
     collector, (updater, state, progress) = run.setup.collector(run.environment, stop), run.load()
     bar = tqdm.tqdm(None, None, config.steps, initial=progress.step, unit="step", disable=not hosts.is_leader())
-    trimmer = allocator.Trimmer()
+    trimmer, history = allocator.Trimmer(), run.folder.metrics()
+    run.folder.log_evaluation(progress.step, unlogged)
     with bar, stop.listening():
         while True:
             last, step = progress.step >= config.steps, progress.step + 1
@@ -65,6 +66,7 @@ def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop) ->
                     run.folder.log_evaluation(progress.step, evaluator.evaluate(state.policy.model, progress.step))
                 if last:
                     run.checkpoints.wait()
+                    run.checkpoints.delete_old()
                     hosts.gather(stop.poll)  # or a sweep would miss it, and begin its next run
                     return
                 watch = Stopwatch()
@@ -82,9 +84,11 @@ def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop) ->
             run.folder.log(metrics, collector.records(experience))
             bar.set_postfix(reward=f"{metrics['reward']:.3f}", length=f"{metrics['length_mean']:.0f}", refresh=False)
             bar.update()
-            _warn_if_nothing_to_learn(run, metrics)
+            history.append(metrics)
+            _warn_if_stalled(run, history)
 
 
-def _warn_if_nothing_to_learn(run: launch.Run, metrics: dict[str, Any]) -> None:
-    if metrics["step"] == 1 and not metrics["mixed_groups"] and not run.setup.layout.objective.needs_critic:
-        _log.warning(_NOTHING_TO_COMPARE, metrics["reward"], run.folder.path / "rollouts")
+def _warn_if_stalled(run: launch.Run, history: list[dict[str, Any]]) -> None:
+    stalled = stalls.last_steps(history)
+    if stalls.is_time_to_say(len(stalled), len(history)):
+        _log.warning("%s See %s.", stalls.explained(stalled), run.folder.path / "rollouts")

@@ -1,9 +1,7 @@
 """A run's folder: its record in `config.json`, its metrics and its answers. The first host alone writes them."""
 
 import dataclasses
-import datetime
 import importlib.metadata
-import json
 import logging
 import os
 import time
@@ -11,20 +9,18 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from ripo_jax import changes, hosts, locks, records, storage
 from ripo_jax import config as configs
-from ripo_jax import hosts, locks, storage
 from ripo_jax.errors import UserError
+from ripo_jax.models import identity
 from ripo_jax.records import FORMAT_VERSION, as_lines, read_record, read_rows
 from ripo_jax.reporting import trackers
+from ripo_jax.training import checkpoints, superseding
 from ripo_jax.training.branching import Parent
 from ripo_jax.version import __version__
 
 _log = logging.getLogger(__name__)
 VISIBLE_WITHIN_SECONDS = 70  # NFS remembers for up to a minute that a folder did not exist
-_FIXED_FACTS = {
-    "data_fingerprint": "The problems of task.train, or their tokens, have",
-    "objective_source": "The objective's file, whose text is in config.json, has",
-}
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "math-verify")
 
 
@@ -49,9 +45,9 @@ class RunFolder:
         record = read_record(self.path) if has_record else {}
         if not has_results:
             return {}
-        if changes := configs.differences(configs.stored(record["config"]), self._config):
+        if conflicts := configs.conflicts(record, self._config):
             raise UserError(
-                f"{self.path} holds another experiment: {'; '.join(changes.values())}.\n"
+                f"{self.path} holds another experiment: {'; '.join(conflicts.values())}.\n"
                 f"Restore those keys to resume it, or branch it with --workdir=NEW --from={self.path}:STEP."
             )
         return record
@@ -61,18 +57,36 @@ class RunFolder:
         """Every `checkpoint.keep_every` that this run has had, so that a resume without the key deletes none."""
         return sorted({*self.record.get("milestones", ()), self._config.checkpoint.keep_every} - {0})
 
-    def check(self, facts: Mapping[str, Any]) -> None:
-        """Compares what the config points to with what it pointed to when the run began."""
-        for fact, what in _FIXED_FACTS.items():
-            if self.record and self.record[fact] != facts[fact]:
-                raise UserError(
-                    f"{what} changed since the run in {self.path} began.\n"
-                    f"Undo that to resume it, or branch it with --workdir=NEW --from={self.path}:STEP."
-                )
-        if self.record and self.record["reward_source"] != facts["reward_source"]:
-            _log.warning("The file of task.reward has changed. Finished steps stand, and later ones use the new one.")
-        if self.record and self.record.get("tool_fingerprint") != facts["tool_fingerprint"]:
-            _log.warning("The tool's file or corpus has changed. Finished steps stand, and later ones use the new one.")
+    @hosts.on_leader
+    def kept_steps(self) -> list[int]:
+        """The checkpoints that were there when `checkpoint.keep` was lowered. The run never deletes them."""
+        kept = set(self.record.get("kept_steps", ()))
+        if self.record and self._config.checkpoint.keep < self.record["config"]["checkpoint"]["keep"]:
+            kept |= set(checkpoints.steps(self.path / "checkpoints"))
+            _log.info("The lower checkpoint.keep holds for new checkpoints. Steps %s stay.", sorted(kept))
+        return sorted(kept)
+
+    def check(self, facts: Mapping[str, Any], accept_changes: bool) -> None:
+        """Compares what the config points to with what it pointed to when the run last went on."""
+        if self.record and self.record["data_fingerprint"] != facts["data_fingerprint"]:
+            raise UserError(
+                f"The problems of task.train, or their tokens, have changed since the run in {self.path} began.\n"
+                f"Undo that to resume it, or branch it with --workdir=NEW --from={self.path}:STEP."
+            )
+        if (edited := changes.edited(self.record, facts)) and not accept_changes:
+            raise changes.refusal(edited[0], self.record, facts, self.path)
+
+    @hosts.on_leader
+    def restore_metrics(self, step: int, accept_changes: bool) -> list[changes.Change]:
+        """Puts back the lines up to the checkpoint of `step` that the file has lost. Returns a loss that remains."""
+        file, saved = self.path / "metrics.jsonl", checkpoints.find(self.path, step)
+        with storage.explained(self.path):
+            rows = read_rows(file)
+            whole, lost = saved.completed_metrics(rows, self.record, accept_changes)
+            if len(whole) > len(rows):
+                _log.warning("%s lacked %d steps, which the checkpoint has put back.", file, len(whole) - len(rows))
+                storage.replace(file, as_lines(whole))
+        return lost
 
     def begin(self, step: int, facts: Mapping[str, Any], parent: Parent | None = None) -> None:
         """Writes the record, and makes way for the steps after `step`. A branch inherits the results up to there."""
@@ -99,33 +113,17 @@ class RunFolder:
         with storage.explained(self.path):
             # A folder with no steps may be taken by another model, for which an evaluation of step 0 does not hold.
             earlier = read_record(self.path) if (self.path / "config.json").exists() else record
-            same_model = earlier.get("model_location") == record["model_location"]
-            self._supersede(step if self.record or (same_model and not parent) else -1)
-            storage.replace(self.path / "config.json", json.dumps(record, indent=2) + "\n")
+            goes_on = self.record or (identity.same_model(earlier, record) and not parent)
+            superseding.set_aside(self.path, after=step if goes_on else -1)
+            records.write_record(self.path, record)
+            if not (self.path / "metrics.jsonl").exists():
+                storage.replace(self.path / "metrics.jsonl", "")
             (self.path / "rollouts").mkdir(exist_ok=True)
             if parent:
                 storage.replace(self.path / "eval.jsonl", as_lines(parent.evaluations))
                 storage.replace(self.path / "metrics.jsonl", as_lines(parent.metrics))
             project = self._config.log.wandb_project
             self._trackers = trackers.Trackers(self.path, step, project, record["id"], self._config.flat())
-
-    def _supersede(self, step: int) -> None:
-        """Moves aside all that was logged after `step`."""
-        aside = self.path / "superseded" / datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%S.%f")
-        files = [(f"rollouts/{name}", name.removesuffix(".jsonl")) for name in storage.names(self.path / "rollouts")]
-        for folder in storage.names(self.path / "eval"):
-            files += [(f"eval/{folder}/{name}", folder) for name in storage.names(self.path / "eval" / folder)]
-        for name in (name for name, of in files if of.isdecimal() and int(of) > step and name.endswith(".jsonl")):
-            (aside / name).parent.mkdir(parents=True, exist_ok=True)
-            storage.move(self.path / name, aside / name)
-        for name in ("eval.jsonl", "metrics.jsonl"):
-            rows = read_rows(self.path / name)
-            if later := [row for row in rows if row["step"] > step]:
-                aside.mkdir(parents=True, exist_ok=True)
-                storage.replace(aside / name, as_lines(later))
-                _log.info("%d lines of %s have no checkpoint. They are now in %s.", len(later), name, aside)
-            if name == "metrics.jsonl" or later:  # `eval` may be adding to the other just now
-                storage.replace(self.path / name, as_lines(row for row in rows if row["step"] <= step))
 
     @hosts.on_leader
     def log(self, metrics: Mapping[str, Any], rollouts: list[dict[str, Any]]) -> None:

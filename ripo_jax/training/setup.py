@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from ripo_jax import hardware
+from ripo_jax import changes, hardware
 from ripo_jax.config import Config
 from ripo_jax.environment import Environment
 from ripo_jax.errors import UserError, blamed_on
 from ripo_jax.evaluation import evaluator
 from ripo_jax.evaluation.benchmarks import Benchmarks
 from ripo_jax.evaluation.evaluator import Evaluator
-from ripo_jax.hub import ModelFiles
-from ripo_jax.models import weights
+from ripo_jax.hub import DataSets, ModelFiles
+from ripo_jax.models import identity, weights
 from ripo_jax.models.transformer import Transformer
+from ripo_jax.objectives import own
 from ripo_jax.objectives.disco import Disco
 from ripo_jax.prompts import Prompts
 from ripo_jax.reporting import trackers
@@ -44,13 +45,14 @@ class Setup:
         self,
         config: Config,
         devices: Sequence[jax.Device],
-        revision: str | None = None,
+        record: Mapping[str, Any] | None = None,
         judged_by: Mapping[str, Any] | None = None,
     ) -> None:
-        """`judged_by` is `Environment.settings`."""
+        """`record` is that of the run to go on from, and `judged_by` is `Environment.settings`."""
         self.config = config
         task, rollout = config.task, config.rollout
-        self.files = ModelFiles(config.model.path, revision)
+        self.files = identity.of_run(record, config.model.path) if record else ModelFiles(config.model.path)
+        self._data_sets = DataSets(record.get("data_revisions") if record else None)
         self.arch = arch = architecture(config, self.files.json("config.json", required=True))
         self.tokenizer = tokenizer = Tokenizer(self.files)
         if tokenizer.size > arch.vocab:
@@ -69,11 +71,13 @@ class Setup:
                 "objective.delta."
             )
 
-        self.prompts = Prompts(task.train, tokenizer, config, rollout.max_prompt_tokens)
+        self.prompts = Prompts(task.train, tokenizer, config, rollout.max_prompt_tokens, data_sets=self._data_sets)
         evaluated = (
             config if config.eval.every else dataclasses.replace(config, task=dataclasses.replace(task, eval=""))
         )
-        self.benchmarks = Benchmarks(evaluated, tokenizer, arch.max_positions, self.files.stamp(), judged_by or {})
+        self.benchmarks = Benchmarks(
+            evaluated, tokenizer, arch.max_positions, self.files.stamp(), judged_by or {}, self._data_sets
+        )
         self._overlap = self.benchmarks.report_overlap(self.prompts)
         self._try_objective()
         trackers.check(config.log.wandb_project)
@@ -86,7 +90,7 @@ class Setup:
     def _try_objective(self) -> None:
         """Traces the objective on a mini-batch's shapes, which shows a fault in a user's own or in its parameters."""
         batch = self.layout.blank_minibatch(len(self.prompts))
-        with blamed_on(Path(self.config.objective["name"].rsplit(":", 1)[0])):
+        with blamed_on(Path(self.config.objective["name"].rsplit(":", 1)[0]).expanduser()):
             jax.eval_shape(jax.grad(self.layout.objective, has_aux=True), batch.old_logp, batch)
 
     def facts(self) -> dict[str, Any]:
@@ -96,6 +100,7 @@ class Setup:
             "model_revision": self.files.revision,
             "model_location": self.files.location,
             "data_fingerprint": self.prompts.fingerprint(),
+            "data_revisions": self._data_sets.revisions,
             "data": self.prompts.counts,
             "eval_fingerprints": self.benchmarks.fingerprints,
             "shared_with_training": self._overlap,
@@ -106,7 +111,7 @@ class Setup:
                 "remat": [layout.compute.remat(length) for length in layout.packer.lengths],
                 "attention": {"train": layout.compute.attention.name, "rollout": layout.decoding.name},
             },
-            "objective_source": getattr(layout.objective, "source", None),
+            **changes.facts("objective", own.version_of(layout.objective)),
         }
 
     def collector(self, environment: Environment, stop: Stop) -> Collector:

@@ -19,3 +19,7 @@ class Progress:
     position: int = 0  # prompts started
     bad_updates: int = 0  # non-finite gradients in a row
     carried: tuple[Carried, ...] = ()  # oldest first
+
+    def starting_carried_anew(self) -> "Progress":
+        """For when their answers would now be drawn or graded otherwise."""
+        return dataclasses.replace(self, carried=tuple(Carried(group.problem) for group in self.carried))

@@ -17,8 +17,7 @@ from etils import epath
 from ripo_jax import chat, locks, records, storage
 from ripo_jax import config as configs
 from ripo_jax.errors import UserError
-from ripo_jax.hub import ModelFiles
-from ripo_jax.models import weights
+from ripo_jax.models import identity, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.tokenizer import Tokenizer
 from ripo_jax.training import checkpoints
@@ -37,7 +36,7 @@ def export(
     workdir: str | os.PathLike[str],
     out: str | os.PathLike[str],
     step: int | None = None,
-    dtype: str = "bfloat16",
+    dtype: str = "float32",
     model: str | None = None,
 ) -> int:
     """Exports a step, by default the newest, and returns its number. `model` says where `model.path` is now."""
@@ -45,9 +44,10 @@ def export(
     record, saved = records.read_record(run), checkpoints.find(run, step)
     with storage.explained(folder):
         _leftovers(folder)
-    files = ModelFiles(model or record["model_location"], record["model_revision"])
+    files = identity.of_run(record, model)
     settings, tokenizer = files.json("config.json", required=True), Tokenizer(files)
-    arch = architecture(configs.stored(record["config"]), settings)
+    config = configs.stored(record["config"])
+    arch = architecture(config, settings)
 
     with contextlib.ExitStack() as stack:
         base = stack.enter_context(weights.tensors_of(files, arch)) if arch.lora_rank else {}
@@ -62,11 +62,28 @@ def export(
                 (folder / name).write_bytes(source.read_bytes())
         if tokenizer.template.source == chat.PLAIN:
             storage.replace(folder / "chat_template.jinja", chat.PLAIN)
-        generation = files.json("generation_config.json") | {"eos_token_id": list(tokenizer.stop_ids)}
+        generation = _generation(config, files.json("generation_config.json"), tokenizer.stop_ids)
         _write_json(folder / "generation_config.json", generation)
         _write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
         (folder / _UNFINISHED).unlink()
     return saved.step
+
+
+def _generation(config: configs.Config, original: dict[str, Any], stop_ids: tuple[int, ...]) -> dict[str, Any]:
+    """How the run sampled in evaluation, or else in training. The original's limits and penalties never applied."""
+    evaluated = bool(config.task.eval_sources)
+    how = config.eval if evaluated else config.rollout
+    settings = {key: value for key, value in original.items() if key.endswith("_token_id") or key == "use_cache"}
+    settings["eos_token_id"] = list(stop_ids)
+    settings["max_new_tokens"] = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
+    settings["do_sample"] = how.temperature > 0
+    if how.temperature:  # without a top_k, transformers takes 50
+        settings |= {
+            "temperature": how.temperature,
+            "top_p": how.top_p,
+            "top_k": 0 if evaluated else config.rollout.top_k,
+        }
+    return settings
 
 
 def _leftovers(folder: epath.Path) -> list[str]:

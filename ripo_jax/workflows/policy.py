@@ -13,7 +13,8 @@ from ripo_jax import config as configs
 from ripo_jax import fields, hardware, records, storage
 from ripo_jax.chat import Messages
 from ripo_jax.errors import UserError
-from ripo_jax.models import backends
+from ripo_jax.hub import ModelFiles
+from ripo_jax.models import backends, identity
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.rollout import sizes
 from ripo_jax.rollout.sampler import Sampler
@@ -91,10 +92,17 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and all(isinstance(value.get(key), str) for key in ("role", "content"))
 
 
-def load_policy(source: str | os.PathLike[str], *, step: int | None = None, system_prompt: str | None = None) -> Policy:
+def load_policy(
+    source: str | os.PathLike[str],
+    *,
+    step: int | None = None,
+    system_prompt: str | None = None,
+    model: str | None = None,
+) -> Policy:
     """From what `model.path` takes, or from a run's folder: its newest checkpoint, or that of `step`.
 
-    `system_prompt` is as in `task.system_prompt`. By default it is the run's own. The policy takes all devices.
+    `system_prompt` is as in `task.system_prompt`. By default it is the run's own. `model` says where a run's
+    `model.path` is now. The policy takes all devices.
     """
     if jax.process_count() > 1:
         raise UserError("load_policy works on one host. On several, use evaluate.")
@@ -106,10 +114,12 @@ def load_policy(source: str | os.PathLike[str], *, step: int | None = None, syst
     record = records.read_record(run) if is_run else {}
     config = configs.stored(record["config"]) if is_run else configs.Config(model=configs.Model(os.fspath(source)))
     try:
-        saved = SavedModel(config, record, jax.devices())
+        saved = SavedModel(
+            config, identity.of_run(record, model) if is_run else ModelFiles(config.model.path), jax.devices()
+        )
     except UserError as error:
         if is_run:
             raise
         raise UserError(f"{source} is not the folder of a run, so it was tried as a model.\n{error}") from error
-    model = saved.load(run, checkpoints.find(run).step if is_run and step is None else step or 0)
-    return Policy(model, saved, config.task.system_prompt if system_prompt is None else system_prompt)
+    loaded = saved.load(run, checkpoints.find(run).step if is_run and step is None else step or 0)
+    return Policy(loaded, saved, config.task.system_prompt if system_prompt is None else system_prompt)

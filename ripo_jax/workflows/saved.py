@@ -1,7 +1,6 @@
 """Opens a run's model apart from training, on whatever devices are here."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 from etils import epath
@@ -17,10 +16,10 @@ from ripo_jax.training.layout import architecture, compute_type
 
 
 class SavedModel:
-    """Creating one loads no weights. A run's `record` says where its model is; without one, `model.path` does."""
+    """Creating one loads no weights."""
 
-    def __init__(self, config: Config, record: Mapping[str, Any], devices: Sequence[jax.Device]) -> None:
-        self.files = ModelFiles(record.get("model_location", config.model.path), record.get("model_revision"))
+    def __init__(self, config: Config, files: ModelFiles, devices: Sequence[jax.Device]) -> None:
+        self.files = files
         self.arch = architecture(config, self.files.json("config.json", required=True))
         self.tokenizer = Tokenizer(self.files)
         self.dtype = compute_type(config, hardware.present(devices).chip)
@@ -36,9 +35,7 @@ class SavedModel:
             if original:
                 weights.verify(self.files, arch)
         named = weights.load(self.files, arch, mesh, self.dtype).weights if original else {}
-        if saved:
-            trained = weights.abstract(arch, mesh).trained().items()
-            named |= saved.weights(
-                {k: jax.ShapeDtypeStruct(x.shape, self.dtype, sharding=x.sharding) for k, x in trained}
-            )
+        if saved:  # one at a time, since each is verified in float32
+            for name, like in weights.abstract(arch, mesh).trained().items():
+                named[name] = saved.weight(name, like).astype(self.dtype)
         return Transformer(arch, weights.fresh(arch, mesh, jax.random.key(0)) | named)

@@ -68,17 +68,19 @@ def jobs(
     return list(found.values())
 
 
-def run(todo: Sequence[Job], folder: epath.Path) -> Iterator[tuple[Job, UserError | None]]:
+def run(
+    todo: Sequence[Job], folder: epath.Path, accept_changes: bool = False
+) -> Iterator[tuple[Job, UserError | None]]:
     """Yields each job as it ends, with its error if it failed. Every host calls it."""
     for number, job in enumerate(todo, 1):
         _log.info("Run %d of %d: %s, seed %d.", number, len(todo), job.label, job.config.seed)
         config, failure = job.config, None
         try:
             with hosts.together():
-                loop.train(config, folder / job.name)
+                loop.train(config, folder / job.name, accept_changes=accept_changes)
                 if job.samples:
                     wide = dataclasses.replace(config, eval=dataclasses.replace(config.eval, samples=job.samples))
-                    evaluate.evaluate(wide, folder / job.name)
+                    evaluate.evaluate(wide, folder / job.name, accept_changes=accept_changes)
         except UserError as error:
             _log.error("%s, seed %d, failed: %s", job.label, config.seed, error)
             failure = (Stuck if isinstance(error, Stuck) else UserError)(str(error))  # a traceback holds the weights

@@ -1,0 +1,60 @@
+"""What a grade counts for: the score of an answer that has none, and which answers are right."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+Status = Literal["graded", "no_answer", "timeout", "error", "left_out", "outage"]
+FAILED = ("timeout", "error", "outage")
+WRONG = ("no_answer", "timeout", "error")  # the reward gave these no number, and they count as wrong
+ABSENT = ("left_out", "outage")  # these count nowhere
+
+NO_RIGHT = "The reward is neither 0/1 nor ±1, so no answer is known to be right. Set task.pass_threshold for that."
+ALL_NONE = "task.reward returned None for every answer that it was given, which leaves them all out. Return a number."
+
+
+class Grade(NamedTuple):
+    reward: float  # 0 unless graded
+    status: Status = "graded"
+    detail: str = ""
+
+    def score(self, wrong: float) -> float:
+        """NaN if the answer is absent."""
+        return math.nan if self.status in ABSENT else wrong if self.status in WRONG else self.reward
+
+    def as_row(self) -> dict[str, Any]:
+        return {"reward": None if self.status in ABSENT else self.reward, "status": self.status}
+
+
+def values(grades: Iterable[Grade]) -> set[float]:
+    """The numbers that the reward gave."""
+    return {grade.reward for grade in grades if grade.status == "graded"}
+
+
+def wrong_score(grades: Sequence[Grade], of_nothing: Callable[[], float]) -> float:
+    """What the `WRONG` ones among these score: 0, or the lowest reward if that is less.
+
+    Where the reward gave only one number, that may be the right answers'. Then its score `of_nothing` counts too.
+    """
+    given = values(grades)
+    if len(given) < 2 and any(grade.status in WRONG for grade in grades):
+        given.add(of_nothing())
+    return min([0.0, *given])
+
+
+def lowest_right(given: set[float], own_reward: bool, pass_threshold: float | None) -> float | None:
+    """The reward from which an answer is right, or None if nothing says what right means."""
+    if pass_threshold is not None:
+        return pass_threshold
+    return 1.0 if not own_reward or given <= {0, 1} or given <= {-1, 1} else None
+
+
+def is_right(grade: Grade, lowest: float) -> bool:
+    return grade.status == "graded" and grade.reward >= lowest
+
+
+def training_threshold(pass_threshold: float | None, objective: Mapping[str, Any]) -> float | None:
+    """Without `task.pass_threshold`, the answers that DisCO takes as right are: those above its own threshold."""
+    if pass_threshold is None and ":" not in objective.get("name", "") and objective.get("threshold") is not None:
+        return math.nextafter(objective["threshold"], math.inf)
+    return pass_threshold

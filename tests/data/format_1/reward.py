@@ -1,0 +1,2 @@
+def signed(response, problem):
+    return 1 if len(response) % 2 else -1
