@@ -1,5 +1,6 @@
 """Which checkpoints stay, and what happens when one, or a log beside it, is damaged."""
 
+import gc
 import itertools
 import json
 import shutil
@@ -77,6 +78,7 @@ def test_no_export_of_damaged_weights_succeeds(run, tmp_path):
     assert export.export(run, tmp_path / "out", step=2) == 2
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # pytest replaces our hook
 def test_damage_is_named_by_whatever_reads_it_with_the_last_intact_step(run, settings):
     zero(largest_file(run / "checkpoints/3/weights"), 0.5)
     zero(largest_file(run / "checkpoints/2/optimizer"), 0.5)
@@ -87,6 +89,7 @@ def test_damage_is_named_by_whatever_reads_it_with_the_last_intact_step(run, set
     shutil.rmtree(run / "checkpoints/3")
     with pytest.raises(UserError, match=r"checkpoint of step 2, .*\nStep 1 is intact"):
         loop.train(config, run, devices=ONE)
+    gc.collect()  # of the tasks that orbax left
 
 
 def test_the_checksum_is_its_formula_on_any_mesh():

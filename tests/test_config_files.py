@@ -24,14 +24,14 @@ def like(default):
 
 def outcome(spec, overrides=None):
     try:
-        return config_files.load(spec, overrides)
+        return config_files.load(spec, overrides or {})
     except UserError:
         return "refused"
 
 
 def assert_alike(recipe, name, key, value, tmp_path):
     (tmp_path / "mine.py").write_text(FILE.format(recipe=recipe, name=name, key=key, value=value))
-    assert outcome(tmp_path / "mine.py") == outcome(f"{recipe}:{name}", {key: str(value)}), (key, value)
+    assert outcome(f"{tmp_path}/mine.py") == outcome(f"{recipe}:{name}", {key: str(value)}), (key, value)
 
 
 @pytest.mark.parametrize(
