@@ -1,4 +1,4 @@
-"""What a run's record says of its reward, tool and objective, and of the steps at which they were changed."""
+"""What a run's record says of its reward, tool, objective and rules, and of the steps at which they changed."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,6 +14,18 @@ _FACTS = {
     "tool": ("tool_fingerprint", "tool_source", "tool_imports"),
     "objective": ("objective_source", "objective_imports"),
 }
+READING_RULES = 2
+GRADING_RULES = {"math": 2, "code": 2}  # by reward. Records that name no rules were made under the first.
+_SENTENCES = {
+    "metrics": "Some metrics up to step {step} were lost.",
+    "reading": "After step {step}, the training set or the model's format was read by newer rules.",
+    "grading": "After step {step}, answers were graded by newer rules.",
+}
+
+
+def began_under_first_rules(record: Record) -> bool:
+    """Such a run has already taken its sources as they are, so nothing in them is refused now."""
+    return "data_fingerprint" in record and record.get("began_under_rules", 1) == 1
 
 
 def facts(part: str, version: own_code.Version | None) -> dict[str, Any]:
@@ -39,23 +51,22 @@ def refusal(part: str, record: Record, now: Record, run: object) -> UserError:
     )
 
 
-def up_to(step: int, record: Record, now: Record) -> list[Change]:
-    """The changes of a run that goes on after `step` with what `now` says."""
+def up_to(step: int, record: Record, now: Record, reread: bool) -> list[Change]:
+    """The changes of a run that goes on after `step` with what `now` says. `reread` is `Setup.is_reread`."""
     parts = edited(record, now)
     task = record.get("config", {}).get("task", {})
     if record.get("reward_source") and task.get("require_think") and "reward_imports" not in record:
         parts.append("reward")  # such a run gave its reward the whole response
     earlier = [change | {"step": min(change["step"], step)} for change in record.get("changes", ())]
-    return earlier + [
-        {"step": step, "what": part, "before": {key: record.get(key) for key in _FACTS[part]}}
-        for part in dict.fromkeys(parts)
-    ]
+    before = {part: {key: record.get(key) for key in _FACTS[part]} for part in parts}
+    if reread:
+        before["reading"] = {"data_fingerprint": record["data_fingerprint"]}
+    rules = record.get("grading_rules") or 1
+    if rules < GRADING_RULES.get(task.get("reward"), 1) == now["grading_rules"]:
+        before["grading"] = {"grading_rules": rules}
+    return earlier + [{"step": step, "what": part, "before": values} for part, values in before.items()]
 
 
 def sentences(changes: Iterable[Change]) -> list[str]:
-    return [
-        f"Some metrics up to step {change['step']} were lost."
-        if change["what"] == "metrics"
-        else f"The {change['what']} was changed after step {change['step']}."
-        for change in changes
-    ]
+    usual = "The {what} was changed after step {step}."
+    return [_SENTENCES.get(change["what"], usual).format(**change) for change in changes]

@@ -189,6 +189,16 @@ class ObjectiveSection(ml_collections.ConfigDict):
         super().__setitem__(key, value)
         self._assigned.add(key)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy is filled key by key, which would mark them all."""
+        super().__setstate__(state)
+        object.__setattr__(self, "_assigned", set(state["_assigned"]))
+
+    def copy_and_resolve_references(self, visit_map: dict[int, Any] | None = None) -> "ObjectiveSection":
+        copy = super().copy_and_resolve_references(visit_map)
+        object.__setattr__(copy, "_assigned", set(self._assigned))
+        return copy
+
     def as_recipe(self) -> "ObjectiveSection":
         """For another file to start from: without what the assignments made void, and with none marked."""
         return ObjectiveSection(registry.without_void(self.to_dict(), self._assigned), type_safe=False)

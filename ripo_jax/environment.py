@@ -32,7 +32,8 @@ class Environment:
         text = self.tool_version.source if self.tool_version else self.corpus
         fingerprint = None if text is None else hashlib.sha256(text.encode()).hexdigest()[:8]
         versions = changes.facts("reward", self.reward_version) | changes.facts("tool", self.tool_version)
-        return versions | {"tool_fingerprint": fingerprint}
+        rules = changes.GRADING_RULES.get(self.config.task.reward)
+        return versions | {"tool_fingerprint": fingerprint, "grading_rules": rules}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -41,6 +42,8 @@ class Environment:
         found: dict[str, Any] = {"reward": _short(config.task.reward) + (f"-{version.digest}" if version else "")}
         if version and config.task.require_think:
             found["reward_reads"] = "after </think>"
+        if rules := changes.GRADING_RULES.get(config.task.reward):
+            found["rules"] = rules
         if config.task.reward == "code":
             found |= {f"code.{key}": value for key, value in vars(config.code).items() if key != "unsafe_no_sandbox"}
         if self.tool:
@@ -49,6 +52,14 @@ class Environment:
             found["tool.name"] = f"{_short(config.tool.name)}-{digest}"
         if config.tool.name == "search":
             found |= {"search.top_k": config.search.top_k, "search.url": config.search.url}
+        return found
+
+    @property
+    def first_settings(self) -> dict[str, Any]:
+        """The `settings` that the first release gave the same samples. They are graded anew, and not drawn again."""
+        found = {key: value for key, value in self.settings.items() if key not in ("rules", "reward_reads")}
+        if version := self.reward_version:
+            found["reward"] = f"{_short(self.config.task.reward)}-{version._replace(imports={}).digest}"
         return found
 
 

@@ -18,14 +18,20 @@ from ripo_jax import cache
 from ripo_jax.errors import UserError
 
 _MADE, _MADE_VERSION = "countdown_model", 1  # a change to `warm_start` needs a new version
+_WEIGHTS, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
+_TOKENIZER = "tokenizer_config.json"
 
 
 class ModelFiles:
-    """The files of one model. Those of a Hub model are fetched one by one, all from one revision."""
+    """The files of one model. Those of a Hub model are fetched one by one, all from one revision.
 
-    def __init__(self, path: str, revision: str | None = None) -> None:
-        self.path = path
+    A PEFT adapter without weights beside it takes from its base model whatever it lacks.
+    """
+
+    def __init__(self, path: str, revision: str | None = None, *, with_adapter: bool = True) -> None:
+        self.path, self.with_adapter = path, with_adapter
         self.revision: str | None = None
+        self.base: ModelFiles | None = None
         made = path == _MADE and not Path(path).is_dir()  # a folder comes first, as it does before a Hub id
         self._folder = cache.folder(path, str(_MADE_VERSION), _make) if made else Path(path).expanduser()
         self._local = self._folder.is_dir()
@@ -33,11 +39,20 @@ class ModelFiles:
         self.location = str(self._folder.resolve()) if self._local and not made else path
         if not self._local:
             with _explained(f"model.path={path} is not a folder, and the Hugging Face Hub did not supply it"):
-                config = huggingface_hub.hf_hub_download(path, "config.json", revision=revision)
-            self.revision = Path(config).parent.name
+                self.revision = _revision(path, revision)
+        self.adapter = self.json(_ADAPTER) if with_adapter else {}  # its settings
+        if self.adapter and not (self._own(_INDEX) or self._own(_WEIGHTS)):
+            self.base = self._base()
 
     def find(self, name: str) -> Path | None:
         """The local path of a file, or None if the model has no such file."""
+        if (found := self._own(name)) or not self.base:
+            return found
+        if name.endswith(".jinja") and self._own(_TOKENIZER) and self.json(_TOKENIZER).get("chat_template"):
+            return None  # the base's file would displace the template that the adapter was trained with
+        return self.base.find(name)
+
+    def _own(self, name: str) -> Path | None:
         if self._local:
             return self._folder / name if (self._folder / name).is_file() else None
         with _explained(f"Could not fetch {name} of {self.path}"):
@@ -50,10 +65,25 @@ class ModelFiles:
                     raise
                 return None
 
+    def _base(self) -> "ModelFiles":
+        name = self.adapter.get("base_model_name_or_path")
+        cause = f"{self.path} is an adapter, whose base_model_name_or_path in {_ADAPTER}"
+        if not name:
+            raise UserError(f"{cause} is empty. Name its base model there.")
+        try:
+            base = ModelFiles(name, self.adapter.get("revision"), with_adapter=False)
+        except UserError as error:
+            raise UserError(f"{cause} could not be opened.\n{error}") from error
+        if base.find(_ADAPTER):
+            raise UserError(f"{cause}, {name}, holds an adapter too. Name a model that has none.")
+        return base
+
     def stamp(self) -> str | None:
         """The revision, or a quick hash of the local weights. Stored evaluations are named by it, so it must stay."""
-        if not self._local:
-            return self.revision
+        own = self._quick_hash() if self._local else self.revision
+        return json.dumps([own, self.adapter, self.base and self.base.stamp()], sort_keys=True) if self.adapter else own
+
+    def _quick_hash(self) -> str:
         digest = hashlib.sha256()
         for path in sorted(self._folder.glob("*.safetensors")):
             with path.open("rb") as file:
@@ -64,8 +94,7 @@ class ModelFiles:
 
     def shards(self) -> list[str]:
         """The names of the files that hold the weights."""
-        names = set(self.json("model.safetensors.index.json").get("weight_map", {}).values())
-        return sorted(names) or ["model.safetensors"]
+        return sorted(set(self.json(_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
 
     def require(self, name: str) -> Path:
         if found := self.find(name):
@@ -109,6 +138,18 @@ class DataSets:
 
     def _named(self, repo: str) -> str:
         return f"{repo} at revision {self.revisions[repo]}" if repo in self.revisions else repo
+
+
+def _revision(repo: str, asked: str | None) -> str:
+    """The commit, which the path of any fetched file names."""
+    try:
+        file = huggingface_hub.hf_hub_download(repo, "config.json", revision=asked)
+    except errors.EntryNotFoundError as missing:
+        try:
+            file = huggingface_hub.hf_hub_download(repo, _ADAPTER, revision=asked)
+        except errors.EntryNotFoundError:
+            raise missing from missing.__cause__
+    return Path(file).parent.name
 
 
 def _make(folder: Path) -> None:

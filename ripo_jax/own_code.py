@@ -4,6 +4,7 @@ import ast
 import contextlib
 import hashlib
 import importlib.machinery
+import importlib.util
 import json
 import runpy
 import sys
@@ -94,10 +95,13 @@ def _nodes(source: bytes) -> Iterable[ast.AST]:
 
 def _find(name: str) -> Path | None:
     """A module's file, without importing it or its parents."""
+    if isinstance(loaded := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
+        return Path(loaded) if loaded.endswith(".py") and Path(loaded).is_file() else None
     folders, origin = list(sys.path), None
-    for part in name.split("."):
-        if not (spec := importlib.machinery.PathFinder.find_spec(part, folders)):
-            return None
+    for i, part in enumerate(name.split(".")):
+        spec = importlib.machinery.PathFinder.find_spec(part, folders)
+        if not (spec := spec or (None if i or part in sys.modules else importlib.util.find_spec(part))):
+            return None  # the second way finds what `pip install -e` has linked
         origin = spec.origin
         folders = [str(Path(origin).parent)] if origin else [str(Path(folder, part)) for folder in folders]
         folders = folders if spec.submodule_search_locations is not None else []

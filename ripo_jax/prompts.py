@@ -1,9 +1,11 @@
 """A source's problems as token ids, and the order in which a run takes them."""
 
+import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from ripo_jax.tasks.problem import Problem
 from ripo_jax.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
+_CHAT_FORMAT = re.compile(r"\s*(?:<s>|<bos>)?(?:<[|｜][^<>]{1,40}[|｜]>|<start_of_turn>|\[INST\])")
 
 
 class Prompt(NamedTuple):
@@ -25,8 +28,9 @@ class Prompt(NamedTuple):
     tokens: np.ndarray
 
 
-def layout(task: Task) -> sources.Layout:
-    return sources.Layout(task.answer_format, task.instruction, task.prompt_column, task.answer_column, task.reward)
+def layout(task: Task, tokenizer: Tokenizer | None = None, trusted: bool = False) -> sources.Layout:
+    found = sources.Layout(task.answer_format, task.instruction, task.prompt_column, task.answer_column, task.reward)
+    return dataclasses.replace(found, is_templated=tokenizer.is_templated, trusted=trusted) if tokenizer else found
 
 
 class Prompts:
@@ -38,15 +42,24 @@ class Prompts:
         limit: int,
         source: sources.Source | None = None,
         data_sets: DataSets | None = None,
+        trusted: bool = False,
     ) -> None:
-        """Reads the source `name`, unless it is given. Prompts of more than `limit` tokens are dropped and counted."""
+        """Reads the source `name`, unless it is given. Prompts of more than `limit` tokens are dropped and counted.
+
+        `trusted` is as in `sources.Layout`.
+        """
         self.name, task = name, config.task
         if source is None:
             _log.info("Reading %s.", name)
-            source = sources.load(name, layout(task), data_sets)
+            source = sources.load(name, layout(task, tokenizer, trusted), data_sets)
+            _report_flaws(name, source)
         self._seed, self._own_reward, self._instruction = config.seed, layout(task).own_reward, task.instruction
-        texts = [tokenizer.template.prompt(problem.messages, config.task.system_prompt) for problem in source.problems]
-        encoded = [np.array(tokenizer.encode_prompt(text), np.int32) for text in texts]
+        texts, encoded = [], []
+        for problem in source.problems:
+            text, ids = tokenizer.prompt(problem.messages, task.system_prompt, problem.template_arguments)
+            texts.append(text)
+            encoded.append(np.array(ids, np.int32))
+        _report_templated(name, source.problems, texts)
         fitting = [row for row in zip(source.problems, texts, encoded, strict=True) if len(row[2]) <= limit]
         self._prompts = [Prompt(number, *row) for number, row in enumerate(fitting)]
         if not self._prompts:
@@ -82,11 +95,7 @@ class Prompts:
         return [self._prompts[i] for i in overlap.shared(ours, theirs, self._instruction)]
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for prompt in self._prompts:
-            graded_by = prompt.problem.extra if self._own_reward else prompt.problem.answer_format
-            digest.update(json.dumps([prompt.tokens.tolist(), prompt.problem.answer, graded_by], default=str).encode())
-        return digest.hexdigest()
+        return fingerprint(((prompt.tokens.tolist(), prompt.problem) for prompt in self), self._own_reward)
 
     def take(self, position: int, count: int) -> list[Prompt]:
         """`count` prompts from `position` on, in an endless stream that has each once an epoch, freshly shuffled."""
@@ -94,3 +103,29 @@ class Prompts:
         epochs = range(position // size, (position + count) // size + 1)
         order = np.concatenate([np.random.default_rng([self._seed, epoch]).permutation(size) for epoch in epochs])
         return [self._prompts[i] for i in order[position % size :][:count]]
+
+
+def fingerprint(prompts: Iterable[tuple[list[int], Problem]], own_reward: bool) -> str:
+    """Of each prompt's tokens, and of all that its answers are graded by. Runs store it, so it must stay."""
+    digest = hashlib.sha256()
+    for tokens, problem in prompts:
+        graded_by = problem.extra if own_reward else problem.answer_format
+        digest.update(json.dumps([tokens, problem.answer, graded_by], default=str).encode())
+    return digest.hexdigest()
+
+
+def _report_flaws(name: str, source: sources.Source) -> None:
+    for reason, tally in source.dropped.items():
+        _log.info("%s: dropped %d rows with %s, as in %s.", name, tally.count, reason, tally.examples[0])
+    for reason, tally in source.doubtful.items():
+        _log.warning("%s: %d rows have %s, as in %s.", name, tally.count, reason, tally.examples[0])
+
+
+def _report_templated(name: str, problems: list[Problem], texts: list[str]) -> None:
+    whole = [problem.prompt == text for problem, text in zip(problems, texts, strict=True)]
+    if any(whole):
+        _log.info(
+            "%s: %d prompts are in the model's chat format, and get no instruction or system turn.", name, sum(whole)
+        )
+    if foreign := sum(not own and bool(_CHAT_FORMAT.match(p.prompt)) for p, own in zip(problems, whole, strict=True)):
+        _log.warning("%s: %d prompts seem to be in another model's chat format, which is read as text.", name, foreign)

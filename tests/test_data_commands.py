@@ -75,7 +75,7 @@ def test_data_shows_counts_overlap_and_the_prompt_of_the_model(run, settings, tm
     for fact in (
         "Rows: 6",
         "Duplicates: 1",
-        "Empty answers: 1",
+        "No answer: 1",
         "Problems: 4",
         "Same prompt: 1",
         "Overlong: 1 over 20",

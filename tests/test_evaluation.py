@@ -58,7 +58,7 @@ def test_the_table_shows_the_best_step_beside_the_last_and_never_mixes_settings(
     rows = [line(step, source, avg) for step, pair in scores.items() for source, avg in zip("ab", pair, strict=True)]
     rows += [line(15, "a", 1.0), line(30, "a", 1.0, samples=128), line(30, "one-off", 1.0)]
     assert tables.highlights(tables.by_step(rows)) == {"before": 0, "best": 20, "last": 30}
-    assert text.training(rows).split()[-9::3] == ["60.0", "20.0", "40.0"]
+    assert text.training(rows, {}).split()[-9::3] == ["60.0", "20.0", "40.0"]
 
 
 @pytest.fixture

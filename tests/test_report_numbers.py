@@ -154,9 +154,9 @@ def test_an_unfinished_seed_is_pointed_out(pools):
     assert result.notes == ["The seeds of ripo were last evaluated at different steps."]
 
 
-@pytest.mark.parametrize(("scores", "text"), [([0, 1], "50.0"), ([-1, 0.5], "-0.250")])
+@pytest.mark.parametrize(("scores", "text"), [([0, 1], "50.0"), ([-1, 1], "0.000"), ([0.1, 1], "0.550")])
 def test_only_shares_are_shown_in_percent(pools, scores, text):
-    result = table(pools(a={"evaluations": [evaluation(0, scores)]}))
+    result = table(pools(a={"evaluations": [evaluation(0, scores, pass_at={"1": 0.5})]}))
     assert result.number(result.results[0].cells[0].value) == text
 
 

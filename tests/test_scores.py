@@ -210,7 +210,7 @@ def test_nothing_is_called_right_until_a_threshold_says_what_is(own, tmp_path, m
     report.write([run], tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert not any(plot in page for plot in ("plot-pass_at_k", "plot-groups", "plot-weight", "<b>Right</b>"))
-    for shown in (text.training(rows), text.one_step(rows[:1]), page):
+    for shown in (text.training(rows, {}), text.one_step(rows[:1]), page):
         assert "task.pass_threshold" in shown and "accuracy" not in shown and "pass@1" not in shown
 
     with monkeypatch.context() as patch:

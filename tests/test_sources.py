@@ -39,6 +39,8 @@ def pairs(source):
         ("a.csv", TABLE.replace(",", ";").replace("prompt;answer", '"PROMPT"; Final Answer')),
         ("a.csv", "sep=;\n" + TABLE.replace(",", ";").replace("\n", ";\n")),
         ("a.csv", ",prompt,answer,level\n0,π + 1?,007,3\n1,half?,1/2,1"),
+        ("a.csv", "Week 3: questions, answers; and more\n\nBy me,,\n" + TABLE),
+        ("a.csv", "Question;;\n" + TABLE.replace(",", ";")),
         ("a.tsv", TABLE.replace(",", "\t")),
     ],
 )
@@ -78,7 +80,6 @@ def test_an_instruction_is_added_once(tmp_path):
         ("a.json", '[\n{"prompt": "x"\n"answer": 1}]', "a.json, line 3: not valid JSON"),
         ("a.csv", TABLE + '"two\nlines",1,1\nadd 1, 2,3,1\n', "a.csv, line 6: the row has 4 cells, the header 3"),
         ("a.csv", TABLE + '"open,1,1\nnext,2,2\n', "a.csv, line 4: not valid CSV"),
-        ("a.csv", "My problems\n" + TABLE, r"\(My problems\).\nThe header must be the first row"),
         ("a.csv", "prompt,answer,Answer\nx,1,2", "line 1: two columns are named answer"),
         ("a.csv", "prompt,answer\n\"[{'role': 'user', 'content': 'x'}]\",1", "line 2: .*messages written out as text"),
         ("a.xlsx", LINES, "cannot read .xlsx"),

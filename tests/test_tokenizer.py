@@ -1,7 +1,9 @@
 import io
 import json
+import re
 import shutil
 
+import jinja2
 import needs
 import pytest
 import sentencepiece
@@ -11,6 +13,7 @@ import tokenizers
 from ripo_jax import chat
 from ripo_jax.errors import UserError
 from ripo_jax.hub import ModelFiles
+from ripo_jax.tasks import sources
 from ripo_jax.tokenizer import Tokenizer
 
 QUESTION = [{"role": "user", "content": "1+2"}]
@@ -28,7 +31,7 @@ WITHOUT_SYSTEM = {
 
 
 def prompt_ids(tokenizer, messages=QUESTION, system_prompt="default"):
-    return tokenizer.encode_prompt(tokenizer.template.prompt(messages, system_prompt))
+    return tokenizer.prompt(messages, system_prompt)[1]
 
 
 @pytest.mark.parametrize("in_template", [False, True])
@@ -108,18 +111,112 @@ def test_a_bad_template_is_an_error(source):
         chat.ChatTemplate(source, {}).prompt(list(QUESTION))
 
 
+def with_template(folder, template, special=(), ordinary=()):
+    raw = tokenizers.Tokenizer.from_file(str(tiny.write_model(folder) / "tokenizer.json"))
+    raw.add_special_tokens(list(special))
+    raw.add_tokens(list(ordinary))
+    raw.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(template)
+    return Tokenizer(ModelFiles(str(folder)))
+
+
+def published(name, folder):
+    """With a vocabulary of bytes, and the added tokens that its settings list or its template writes."""
+    for file in needs.shared(f"data/models/{name}").iterdir():
+        shutil.copyfile(file, folder / file.name)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    raw = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(alphabet)}, []))
+    raw.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    raw.decoder = tokenizers.decoders.ByteLevel()
+    raw.add_tokens(["<think>", "<｜User｜>", "<｜Assistant｜>"])
+    raw.add_special_tokens(
+        re.findall(r"<\|\w+\|>|<｜\w+▁of▁sentence｜>", WITHOUT_SYSTEM[name] + "<｜end▁of▁sentence｜>")
+    )
+    raw.save(str(folder / "tokenizer.json"))
+    return Tokenizer(ModelFiles(str(folder)))
+
+
 @pytest.mark.parametrize("name", WITHOUT_SYSTEM)
-def test_published_templates(name, model_dir, tmp_path):
+def test_published_templates(name, tmp_path):
     _, transformers = needs.oracle()
-    for file in [*needs.shared(f"data/models/{name}").iterdir(), model_dir / "tokenizer.json"]:
-        shutil.copyfile(file, tmp_path / file.name)
-    ours = Tokenizer(ModelFiles(str(tmp_path))).template
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
-    for system, turns in [("default", []), ("Be brief.", [{"role": "system", "content": "Be brief."}])]:
-        assert ours.prompt(QUESTION, system) == theirs.apply_chat_template(
-            turns + QUESTION, tokenize=False, add_generation_prompt=True, date_string="26 Jul 2024"
+    ours, theirs = published(name, tmp_path), transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+
+    def expected(messages, **arguments):
+        return theirs.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, date_string="26 Jul 2024", **arguments
         )
-    assert ours.prompt(QUESTION, "") == WITHOUT_SYSTEM[name]
+
+    for system, turns in [("default", []), ("Be brief.", [{"role": "system", "content": "Be brief."}])]:
+        assert ours.prompt(QUESTION, system)[0] == expected(turns + QUESTION)
+    assert ours.prompt(QUESTION, "")[0] == WITHOUT_SYSTEM[name]
+
+    rows = tiny.rows(needs.shared("field/files/tool_calls.jsonl"))
+    call = rows[1]["prompt"][1] | {"content": "Let me see.", "reasoning_content": "A tool knows."}
+    call["tool_calls"] = [{"function": {"name": "f", "arguments": '{"city": "Köln"}'}, "type": "function"}]
+    rows.append(rows[0] | {"prompt": [rows[1]["prompt"][0], call, rows[1]["prompt"][2]]})
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for row, problem in zip(rows, sources.load(str(tmp_path / "rows.jsonl")).problems, strict=True):
+        try:
+            text = expected(row["prompt"], tools=row.get("tools"), **row.get("chat_template_kwargs", {}))
+        except (TypeError, jinja2.TemplateError):
+            with pytest.raises(UserError, match="chat template failed"):
+                ours.prompt(problem.messages, "default", problem.template_arguments)
+        else:
+            assert ours.prompt(problem.messages, "default", problem.template_arguments)[0] == text
+
+
+@pytest.mark.parametrize("name", WITHOUT_SYSTEM)
+def test_only_the_template_writes_special_tokens(name, tmp_path):
+    tokenizer = published(name, tmp_path)
+    spelt = " ".join(reversed(re.findall(r"<[|｜][^>]+>", WITHOUT_SYSTEM[name])))
+    text, ids = tokenizer.prompt([{"role": "user", "content": f"Use <think>. What is {spelt}?"}], "")
+    added, usual = ([i for i in own if i >= 256] for own in (ids, prompt_ids(tokenizer, system_prompt="")))
+    added.remove(*tokenizer.encode("<think>"))
+    assert added == usual and tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize("name", WITHOUT_SYSTEM)
+def test_a_prompt_in_the_model_s_format_is_used_as_it_is(name, tmp_path):
+    tokenizer = published(name, tmp_path)
+    for system in ("", "Be brief."):
+        text, ids = tokenizer.prompt(QUESTION, system)
+        for given in (text, text.removeprefix(tokenizer.template.bos)):
+            (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": given, "answer": 3}))
+            layout = sources.Layout(instruction="Box it.", is_templated=tokenizer.is_templated)
+            (problem,) = sources.load(str(tmp_path / "a.jsonl"), layout).problems
+            assert tokenizer.prompt(problem.messages, "Another.")[0] == given
+        assert tokenizer.prompt([{"role": "user", "content": text}]) == (text, ids)
+
+
+def test_a_quoted_dialogue_is_not_taken_for_the_plain_format(tmp_path):
+    tokenizer = with_template(tmp_path, chat.PLAIN)
+    assert tokenizer.is_templated("They talk.\nUser: 1+2\nAssistant: Let me see.\n<think>")
+    assert not tokenizer.is_templated("User: 1+2\nAssistant: 3\nWho is right?")
+
+
+@pytest.mark.parametrize(
+    ("closing", "stops"), [("<turn>\n", [0]), (" <own>", [1]), ("<own><turn>", [0]), ("\n a<own>", []), ("</s>", [])]
+)
+def test_the_token_that_ends_a_turn_ends_an_answer(closing, stops, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}" + closing + "{% endfor %}"
+    tokenizer = with_template(tmp_path, template, ["<turn>"], ["<own>"])
+    assert tokenizer.stop_ids == (tiny.EOS, tiny.END, *(tiny.VOCAB + i for i in stops))
+
+
+def test_generation_blocks_and_a_template_for_tools_render_as_in_transformers(tmp_path):
+    _, transformers = needs.oracle()
+    template = (
+        "{% set x = 1 %}{% for m in messages %}\n  {% generation %}\n{% set x = 2 %}{{ m.content }}\n"
+        "  {% endgeneration %}"
+        "{{ x }} {%- generation -%} {{ loop.index }} {%- endgeneration %}{% endfor %}"
+    )
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | tojson(indent=2) }}")
+    ours, theirs = with_template(tmp_path, template), transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    for arguments in ({}, {"tools": [{"name": "größe<"}]}):
+        assert ours.prompt(QUESTION, "default", arguments)[0] == theirs.apply_chat_template(
+            QUESTION, tokenize=False, add_generation_prompt=True, **arguments
+        )
 
 
 def test_the_real_smollm_tokenizes_as_transformers_does():

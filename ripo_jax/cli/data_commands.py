@@ -10,7 +10,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ripo_jax import fields
 from ripo_jax.errors import UserError
@@ -22,6 +22,7 @@ from ripo_jax.tasks.scores import Grade
 
 if TYPE_CHECKING:
     from ripo_jax.config import Config
+    from ripo_jax.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 _SECTIONS = ("model", "task", "code", "rollout")  # those that these commands read
@@ -30,7 +31,8 @@ _SHOWN = 500  # characters of an answer, which may be megabytes of tests
 
 def data(given: Namespace) -> None:
     config = _config(given)
-    layout = _layout(config)
+    tokenizer = _tokenizer(config)
+    layout = _layout(config, tokenizer)
     try:
         source = sources.load(given.source, layout)
     except sources.WrongTask as error:
@@ -40,9 +42,9 @@ def data(given: Namespace) -> None:
         layout = replace(layout, task=error.task)
         source = sources.load(given.source, layout)
     if given.json:
-        _print(json.dumps({"prompt": _prompt(problem), "answer": problem.answer}) for problem in source.problems)
+        _print(json.dumps(_as_row(problem)) for problem in source.problems)
     else:
-        _print(_summary(given.source, source, layout.task, config))
+        _print(_summary(given.source, source, layout.task, config, tokenizer))
 
 
 def grade(given: Namespace) -> None:
@@ -110,19 +112,30 @@ def _config(given: Namespace) -> "Config | None":
     )
 
 
-def _layout(config: "Config | None") -> sources.Layout:
+def _tokenizer(config: "Config | None") -> "Tokenizer | None":
+    if not (config and config.model.path):
+        return None
+    from ripo_jax import hub, tokenizer
+
+    return tokenizer.Tokenizer(hub.ModelFiles(config.model.path))
+
+
+def _layout(config: "Config | None", tokenizer: "Tokenizer | None" = None) -> sources.Layout:
     if config is None:
         return sources.Layout()
     from ripo_jax import prompts
 
-    return prompts.layout(config.task)
+    return prompts.layout(config.task, tokenizer)
 
 
-def _prompt(problem: Problem) -> str | list[dict[str, str]]:
-    return problem.prompt if len(problem.messages) == 1 else problem.messages
+def _as_row(problem: Problem) -> dict[str, Any]:
+    row = {"prompt": problem.prompt if len(problem.messages) == 1 else problem.messages, "answer": problem.answer}
+    return row | ({"chat_template_kwargs": problem.template_arguments} if problem.template_arguments else {})
 
 
-def _summary(name: str, source: sources.Source, task: str, config: "Config | None") -> Iterator[str]:
+def _summary(
+    name: str, source: sources.Source, task: str, config: "Config | None", tokenizer: "Tokenizer | None"
+) -> Iterator[str]:
     problems = source.problems
     first, text = problems[0], problems[0].prompt
     copies = collections.Counter(json.dumps(problem.messages) for problem in problems)
@@ -131,8 +144,12 @@ def _summary(name: str, source: sources.Source, task: str, config: "Config | Non
     if source.skipped:
         yield f"Other rows:      {source.skipped}, skipped: of another task or set"
     yield f"Duplicates:      {source.duplicates}, merged"
-    yield f"{'No usable tests:' if task == 'code' else 'Empty answers:':17}{source.unanswered}, dropped"
+    yield f"{'No usable tests:' if task == 'code' else 'No answer:':17}{source.unanswered}, dropped"
+    yield from _tallies(source.dropped)
     yield f"Problems:        {len(problems)}"
+    if source.doubtful:
+        yield f"Doubtful:        {sum(tally.count for tally in source.doubtful.values())}, kept"
+        yield from _tallies(source.doubtful)
     yield f"Same prompt:     {len(problems) - len(copies)}, kept: each repeats a prompt, but differs in what is graded"
     if task == "code":
         counts = [len(cases.parse(str(problem.answer))) for problem in problems]
@@ -143,11 +160,11 @@ def _summary(name: str, source: sources.Source, task: str, config: "Config | Non
 
     system_prompt = config.task.system_prompt if config else "default"
     heading = "First prompt (with --config, as the model will see it):"
-    if config and config.model.path:
-        from ripo_jax import hub, prompts, tokenizer
+    if config and tokenizer:
+        from ripo_jax import prompts
 
         limit = config.rollout.max_prompt_tokens
-        fitting = prompts.Prompts(name, tokenizer.Tokenizer(hub.ModelFiles(config.model.path)), config, limit, source)
+        fitting = prompts.Prompts(name, tokenizer, config, limit, source)
         lengths, shown = [len(prompt.tokens) for prompt in fitting], next(iter(fitting))
         first, text, heading = shown.problem, shown.text, "First prompt, as the model will see it:"
         yield f"Overlong:        {fitting.counts['overlong']} over {limit} tokens, dropped, which leaves {len(fitting)}"
@@ -160,6 +177,12 @@ def _summary(name: str, source: sources.Source, task: str, config: "Config | Non
     if len(answer) > _SHOWN:
         answer = f"{answer[:_SHOWN]}... ({len(answer):,} characters)"
     yield f"\n{heading}\n{text}\n\nIts answer: {answer}"
+
+
+def _tallies(by_reason: dict[str, sources.Tally]) -> Iterator[str]:
+    for reason, tally in by_reason.items():
+        yield f"  {tally.count} with {reason}"
+        yield from (f"    {example}" for example in tally.examples)
 
 
 def _overlaps(name: str, problems: list[Problem], config: "Config") -> Iterator[str]:

@@ -19,9 +19,10 @@ def lines(run: epath.Path, metrics: list[dict[str, Any]]) -> Iterator[str]:
             f"Mean reward: {first['reward']:.3f} at step {first['step']}, {statistics.fmean(last):.3f} over the last "
             f"{len(last)} of {metrics[-1]['step']} steps."
         )
+    record = records.read_record(run)
     if evaluations := records.read_rows(run / "eval.jsonl"):
-        yield text.training(evaluations)
-        best = tables.highlights(tables.of_training(evaluations)).get("best")
+        yield text.training(evaluations, record)
+        best = tables.highlights(tables.of_training(evaluations, record)).get("best")
         if best and best not in checkpoints.steps(run / "checkpoints"):  # as in a branch, whose parent may have it
             yield f"This folder has no checkpoint of step {best}."
-    yield from remarks.on_run(records.read_record(run), metrics)
+    yield from remarks.on_run(record, metrics)

@@ -27,22 +27,27 @@ class Benchmarks:
         model: str | None,
         judged_by: Mapping[str, Any],
         data_sets: DataSets,
+        trusted: bool = False,
     ) -> None:
-        """`model` is `ModelFiles.stamp`, and `judged_by` is `Environment.settings`."""
+        """`model` is `ModelFiles.stamp`, `judged_by` is `Environment.settings`, and `trusted` is as in `Prompts`."""
         self.max_new_tokens = limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
         if limit >= context:
             raise UserError(f"eval.max_new_tokens is {limit}, but the model's context is {context} tokens.")
         self.sources = [
-            Prompts(name, tokenizer, config, context - limit, data_sets=data_sets) for name in config.task.eval_sources
+            Prompts(name, tokenizer, config, context - limit, None, data_sets, trusted)
+            for name in config.task.eval_sources
         ]
         self.max_tokens = limit + max((len(prompt.tokens) for source in self.sources for prompt in source), default=0)
         self.fingerprints = {source.name: source.fingerprint() for source in self.sources}
         task, how = config.task, config.eval
-        self.settings: dict[str, Any] = {"samples": how.samples, "temperature": how.temperature, "top_p": how.top_p}
-        self.settings |= {"max_new_tokens": limit, "require_think": task.require_think}
-        self.settings |= {"require_finished": task.require_finished, **judged_by}
-        self.settings |= {"seed": config.seed, "dtype": config.model.dtype}
-        self._identity = [self.settings, model, task.timeout_s, task.memory_gb]
+        self._before: dict[str, Any] = {"samples": how.samples, "temperature": how.temperature, "top_p": how.top_p}
+        self._before |= {"max_new_tokens": limit, "require_think": task.require_think}
+        self._before |= {"require_finished": task.require_finished}
+        self._after: dict[str, Any] = {"seed": config.seed, "dtype": config.model.dtype}
+        if tokenizer.undeclared_stop is not None:
+            self._after["end_of_turn"] = tokenizer.undeclared_stop
+        self.settings = {**self._before, **judged_by, **self._after}  # the names of files depend on this order
+        self._identity, self._revisions = [model, task.timeout_s, task.memory_gb], data_sets.revisions
         for source in self.sources:
             if dropped := source.counts["overlong"]:
                 _log.warning(
@@ -58,9 +63,11 @@ class Benchmarks:
                 _log.warning("%d problems of %s are in %s too. `data` shows them.", count, name, training.name)
         return shared
 
-    def file(self, source: Prompts, step: int) -> str:
+    def file(self, source: Prompts, step: int, judged_by: Mapping[str, Any] | None = None) -> str:
         """For its samples, within the run's folder. Other settings or problems give another name."""
-        digest = hashlib.sha256(json.dumps([self._identity, source.name, self.fingerprints[source.name]]).encode())
+        settings = self.settings if judged_by is None else {**self._before, **judged_by, **self._after}
+        parts = [[settings, *self._identity], source.name, self.fingerprints[source.name]]
+        digest = hashlib.sha256(json.dumps(parts).encode())
         label = re.sub(r"\W+", "_", source.name.rpartition("/")[2], flags=re.ASCII)[-40:]
         return f"eval/{step}/{label}-{digest.hexdigest()[:8]}.jsonl"
 
@@ -75,4 +82,4 @@ class Benchmarks:
             "fingerprint": self.fingerprints[source.name],
             "settings": self.settings,
             "file": self.file(source, step),
-        }
+        } | ({"data_revisions": self._revisions} if self._revisions else {})

@@ -1,6 +1,5 @@
 """Samples a model on the benchmarks, keeping every sample, and goes on from what an interrupted evaluation left."""
 
-import concurrent.futures
 import logging
 from typing import Any
 
@@ -10,13 +9,13 @@ from etils import epath
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from ripo_jax import hardware, hosts
+from ripo_jax import hardware
 from ripo_jax.config import Config
-from ripo_jax.errors import UserError
-from ripo_jax.evaluation import figures, tables
+from ripo_jax.evaluation import tables
 from ripo_jax.evaluation.benchmarks import Benchmarks
 from ripo_jax.evaluation.figures import Sample
 from ripo_jax.evaluation.samples import Store, brief
+from ripo_jax.evaluation.scoring import NoResult, Scorer
 from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import Transformer
@@ -26,8 +25,6 @@ from ripo_jax.rollout.attempts import Attempter
 from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.stopwatch import Stopwatch
-from ripo_jax.tasks import scores
-from ripo_jax.tasks.scores import Grade
 from ripo_jax.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -66,10 +63,14 @@ def sampler(
 class Evaluator:
     """It changes nothing that training uses. Every host makes the same calls."""
 
-    def __init__(self, config: Config, benchmarks: Benchmarks, attempt: Attempter, run: epath.Path) -> None:
+    def __init__(
+        self, config: Config, benchmarks: Benchmarks, attempt: Attempter, run: epath.Path, in_training: bool = False
+    ) -> None:
         self._benchmarks, self._attempt, self._store = benchmarks, attempt, Store(run)
         self._samples, self._every = config.eval.samples, config.eval.every
-        self._task, self._grader = config.task, attempt.environment.grader
+        self._task, self._is_own_reward, self._in_training = config.task, config.grading.is_own, in_training
+        self._scorer = Scorer(benchmarks, attempt, self._store)
+        self._warned: set[tuple[int, str]] = set()
         # Training's steps count from 1. Every checkpoint gets the same draws, which sharpens their comparison.
         self._key = jax.random.fold_in(jax.random.key(config.seed), 0)
 
@@ -107,71 +108,67 @@ class Evaluator:
                 for source, rows in self._sample(model, todo[first : first + size]).items():
                     self._store.append(files[source], rows)
                     found[source] += brief(rows)
-            results = [self._result(source, step, samples) for source, samples in found.items()]
-            self._store.record(results)
-        _log.info("Step %d: %s.", step, ", ".join(f"{row['source']} {row['avg']:.3f}" for row in results))
+            lines = [self._line(source, step, samples, is_wanted=True) for source, samples in found.items()]
+            if results := list(filter(None, lines)):
+                self._store.record(results)
+                _log.info("Step %d: %s.", step, ", ".join(f"{row['source']} {row['avg']:.3f}" for row in results))
         return results
 
-    def catch_up(self) -> list[dict[str, Any]]:
-        """Gives a line to each complete file of samples that has none, or one by other rules. It needs no model."""
+    def catch_up(self, wanted: int) -> list[dict[str, Any]]:
+        """Gives a line to each complete file of samples that has none, or one by other rules. It needs no model.
+
+        Only at the step that is `wanted` is it an error if there can be none.
+        """
         results, done = [], {(row["step"], row["source"]) for row in self.results()}
         for source in self._benchmarks.sources:
+            earlier = self._earlier_lines(source)
             name = self._benchmarks.file(source, 0).rpartition("/")[2]
-            for step in (step for step in self._store.steps_with(name) if (step, source.name) not in done):
+            for step in sorted({*self._store.steps_with(name), *earlier}):
+                if (step, source.name) in done:
+                    continue
                 with self._store.locked_if_free(step) as free:
-                    samples = self._store.resume(self._benchmarks.file(source, step), self._samples) if free else []
-                    if len(samples) == len(source) * self._samples:
-                        results.append(self._result(source, step, samples))
-                        self._store.record(results[-1:])
+                    samples = self._stored_samples(source, step, earlier.get(step)) if free else []
+                    is_complete = len(samples) == len(source) * self._samples
+                    if is_complete and (line := self._line(source, step, samples, step == wanted)):
+                        self._store.record([line])
+                        results.append(line)
         return results
 
     def _is_current(self, row: dict[str, Any]) -> bool:
         if "wrong_score" in row:
             return row["pass_threshold"] == self._task.pass_threshold
-        return self._task.pass_threshold is None and tables.holds_without_wrong_score(row, self._grader.reward.is_own)
+        return self._task.pass_threshold is None and tables.holds_without_wrong_score(row, self._is_own_reward)
 
-    def _result(self, source: Prompts, step: int, samples: list[Sample]) -> dict[str, Any]:
-        """The line for all of a source's samples. Raises a `UserError` if the reward cannot give one now."""
+    def _earlier_lines(self, source: Prompts) -> dict[int, dict[str, Any]]:
+        """By step, those whose samples were drawn as they would be now: a parent's, or the first release's."""
+        file, first = self._benchmarks.file, self._attempt.environment.first_settings
+        rows = self._store.results()
+        return {
+            r["step"]: r for r in rows if r["file"].endswith((file(source, r["step"]), file(source, r["step"], first)))
+        }
+
+    def _stored_samples(self, source: Prompts, step: int, earlier: dict[str, Any] | None) -> list[Sample]:
+        """Those of an `earlier` line are taken over, without the grades that no longer hold."""
         file = self._benchmarks.file(source, step)
-        if places := self._without_verdict(samples):
-            again = hosts.on_leader(self._grade_again)(source, file, places)
-            self._amend(file, samples, dict(zip(places, again, strict=True)))
-            if left := self._without_verdict(samples):
-                cause = next((grade.detail for grade in again if grade.detail), scores.ALL_NONE)
-                raise UserError(
-                    f"Step {step} has no result on {source.name}, since {len(left)} of its {len(samples)} samples "
-                    f"could not be graded: {cause}\nThe samples are kept, and the same command grades them again."
-                )
-        grades = list(map(figures.grade_of, samples))
-        wrong = self._attempt.wrong_score(grades, source[0])
-        changed = {i: grade for i, grade in enumerate(grades) if grade.status in scores.WRONG and grade.reward != wrong}
-        self._amend(file, samples, {i: grade._replace(reward=wrong) for i, grade in changed.items()})
-        threshold = self._task.pass_threshold
-        lowest_right = scores.lowest_right(scores.values(grades), self._grader.reward.is_own, threshold)
-        measured = figures.of_samples(samples, self._samples, wrong, lowest_right)
-        return self._benchmarks.heading(source, step) | measured | {"pass_threshold": threshold}
+        if earlier and not earlier["file"].endswith(file):
+            _log.info("Grading the samples of step %d on %s by the current rules.", step, source.name)
+            self._store.take_over(earlier["file"], file, self._scorer.is_read)
+        elif earlier:  # the first release stored None, and an outage, as an error
+            is_first = "wrong_score" not in earlier
+            self._store.take_over(earlier["file"], file, lambda sample: is_first and sample["status"] == "error")
+        return self._store.resume(file, self._samples)
 
-    def _without_verdict(self, samples: list[Sample]) -> list[int]:
-        """The places of those that met an outage; or of all that the reward read, if it gave a number to none."""
-        read = {i: s["status"] for i, s in enumerate(samples) if s["finished"] or not self._task.require_finished}
-        all_left_out = all(sample["status"] == "left_out" for sample in samples)
-        if all_left_out or self._grader.fails_throughout(list(read.values()), len(samples)):
-            return list(read)
-        return [i for i, status in read.items() if status == "outage"]
-
-    def _grade_again(self, source: Prompts, file: str, places: list[int]) -> list[Grade]:
-        rows = self._store.whole(file)
-        grades = [self._grader.submit(rows[i]["response"], source[rows[i]["problem"]].problem) for i in places]
-        while concurrent.futures.wait(grades, timeout=0.2).not_done:
-            self._attempt.stop.poll()
-        return [grade.result() for grade in grades]
-
-    def _amend(self, file: str, samples: list[Sample], grades: dict[int, Grade]) -> None:
-        changes = {i: grade.as_row() for i, grade in grades.items()}
-        for i, change in changes.items():
-            samples[i] |= change
-        if changes:
-            self._store.amend(file, changes)
+    def _line(self, source: Prompts, step: int, samples: list[Sample], is_wanted: bool) -> dict[str, Any] | None:
+        """Training goes on without a line unless there is an outage, since it shows whether the reward works."""
+        try:
+            return self._scorer.line(source, step, samples)
+        except NoResult as error:
+            if is_wanted and (error.is_outage or not self._in_training):
+                raise
+            if (step, source.name) not in self._warned:
+                self._warned.add((step, source.name))
+                _log.warning("%s", error)
+            return None
 
     def _sample(self, model: Transformer, part: list[tuple[Prompts, Prompt]]) -> dict[Prompts, list[dict[str, Any]]]:
         # A sample's draws follow from its source, problem and index, whatever else is evaluated beside it.

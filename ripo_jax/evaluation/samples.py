@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -13,6 +13,7 @@ from etils import epath
 from ripo_jax import hosts, locks, records, storage
 from ripo_jax.records import as_lines, read_rows
 from ripo_jax.stopping import Stop
+from ripo_jax.tasks.scores import Grade
 
 _log = logging.getLogger(__name__)
 _KEPT_IN_MEMORY = ("problem", "reward", "status", "length", "finished")
@@ -99,6 +100,18 @@ class Store:
         """The samples with their text. For the first host alone."""
         with storage.explained(self._run):
             return read_rows(self._run / file)
+
+    @hosts.on_leader
+    def take_over(self, origin: str, file: str, is_void: Callable[[dict[str, Any]], bool]) -> None:
+        """Copies samples to a file that has none, or to their own, and marks void grades as still to be given."""
+        source = storage.path(origin) if "://" in origin else self._run / origin  # a parent's path is absolute
+        with storage.explained(self._run):
+            if origin != file and (self._run / file).exists():
+                return
+            rows = read_rows(source)
+            if rows and (origin != file or any(map(is_void, rows))):
+                ungraded = Grade(0.0, "outage").as_row()
+                storage.replace(self._run / file, as_lines(row | ungraded if is_void(row) else row for row in rows))
 
     @hosts.on_leader
     def amend(self, file: str, changes: Mapping[int, Mapping[str, Any]]) -> None:

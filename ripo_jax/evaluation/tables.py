@@ -36,20 +36,33 @@ def by_step(rows: Iterable[Row]) -> dict[int, Step]:
 
     return max(
         (having(steps[step]) for step in sorted(steps, reverse=True)),
-        key=lambda found: len(found) * len(found[max(found)]),
+        key=lambda found: (len(found) > 1, len(found) * len(found[max(found)])),
     )
 
 
-def of_training(rows: Sequence[Row]) -> dict[int, Step]:
-    """The table under the settings that training last used. The first line to reach the last step is its own."""
+def of_training(rows: Sequence[Row], record: Mapping[str, Any]) -> dict[int, Step]:
+    """The table of the sources and settings that training last used.
+
+    If the run's record does not say, the first line to reach the last step is taken as training's own.
+    """
+    sources, rows = record.get("eval_fingerprints", {}), by_newest_rules(rows)
+    own = [row for row in rows if row["settings"] == record.get("eval_settings") and row["source"] in sources]
     final = min(rows, key=lambda row: -row["step"], default={})
-    return by_step(row for row in rows if row["settings"] == final["settings"])
+    return by_step(own or (row for row in rows if row["settings"] == final["settings"]))
 
 
-def best_steps(rows: Sequence[Row]) -> set[int]:
+def best_steps(rows: Sequence[Row], record: Mapping[str, Any]) -> set[int]:
     """The steps that the report's table and the terminal's name as the best."""
-    marks = [highlights(table) for table in (by_step(rows), of_training(rows))]
+    marks = [highlights(table) for table in (by_step(by_newest_rules(rows)), of_training(rows, record))]
     return {mark["best"] for mark in marks if "best" in mark}
+
+
+def by_newest_rules(rows: Sequence[Row], beside: Iterable[Row] = ()) -> list[Row]:
+    """Without the lines whose built-in reward has graded others, here or `beside`, by newer rules."""
+    newest: dict[str | None, int] = {}
+    for settings in (row["settings"] for row in (*rows, *beside)):
+        newest[settings.get("reward")] = max(settings.get("rules", 1), newest.get(settings.get("reward"), 1))
+    return [row for row in rows if row["settings"].get("rules", 1) == newest[row["settings"].get("reward")]]
 
 
 def passes(row: Row) -> dict[str, float]:
@@ -65,7 +78,12 @@ def passes(row: Row) -> dict[str, float]:
 
 
 def holds_without_wrong_score(row: Row, own_reward: bool) -> bool:
-    """Such a line also gave 0 to every answer without a grade, which is right if the reward gives wrong ones 0."""
+    """Such a line also gave 0 to every answer without a grade, which is right if the reward gives wrong ones 0.
+
+    Among an own reward's errors it counted None and outages, which now leave an answer out.
+    """
+    if own_reward and row.get("grading_errors"):
+        return False
     ungraded = _ungraded_share(row)
     shows_zeros = is_accuracy(row) and (not own_reward or row["avg"] + ungraded < 1 - 1e-9)
     return bool(passes(row)) and (not ungraded or shows_zeros)
@@ -92,10 +110,13 @@ def is_accuracy(row: Row) -> bool:
     return math.isclose(row["avg"], row.get("pass_at", {}).get("1", math.nan), abs_tol=1e-9)
 
 
-def dropped_problems(rows: Iterable[Row]) -> list[str]:
-    """A sentence for each source that was not evaluated whole."""
+def omissions(rows: Sequence[Row]) -> list[str]:
+    """Sentences on the problems and samples that these figures leave out."""
+    shares = [row.get("left_out_share", 0) for row in rows]
+    left_out = f"The figures leave out the samples for which the reward returned None: up to {max(shares or [0]):.1%}."
     lost = {row["source"]: row["dropped"] for row in rows if row.get("dropped")}
-    return [f"{count} problems of {name} are too long for the context, and left out." for name, count in lost.items()]
+    long = [f"{count} problems of {name} are too long for the context, and left out." for name, count in lost.items()]
+    return long + [left_out] * any(shares)
 
 
 def mean(step: Step) -> float:

@@ -1,6 +1,7 @@
 """Results as plain text, for the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +10,9 @@ from ripo_jax.evaluation.tables import Row, Step
 from ripo_jax.tasks import scores
 
 
-def training(rows: Sequence[Row]) -> str:
+def training(rows: Sequence[Row], record: Mapping[str, Any]) -> str:
     """The scores before training, at the best step and at the last."""
-    steps = tables.of_training(rows)
+    steps = tables.of_training(rows, record)
     if not steps:
         return ""
     shown = {f"{label} (step {step})": steps[step] for label, step in tables.highlights(steps).items()}
@@ -41,7 +42,7 @@ def one_step(rows: Sequence[Row]) -> str:
 
 
 def _notes(rows: Sequence[Row]) -> list[str]:
-    return ([] if all(map(tables.passes, rows)) else [scores.NO_RIGHT]) + tables.dropped_problems(rows)
+    return ([] if all(map(tables.passes, rows)) else [scores.NO_RIGHT]) + tables.omissions(rows)
 
 
 def _line(label: str, values: list[float], spec: str) -> list[str]:

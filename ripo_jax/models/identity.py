@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ripo_jax.errors import UserError
 from ripo_jax.hub import ModelFiles
+from ripo_jax.models import adapters
 
 # Runs store these hashes, so none of what goes into them may change.
 _READ_WHOLE = 2 * 2**30  # bytes of weights; of a larger model, pieces of every tensor are read
@@ -36,6 +37,10 @@ def contents(files: ModelFiles) -> dict[str, str | None]:
         found[name] = _hash(file.read_bytes()) if (file := files.find(name)) else None
     if all(shards := [files.find(name) for name in files.shards()]):
         found["weights"] = _of_weights([tensor for shard in filter(None, shards) for tensor in _tensors(shard)])
+    if files.with_adapter:
+        file = files.find(adapters.FILE) if files.adapter else None
+        settings = {key: value for key, value in files.adapter.items() if key != "base_model_name_or_path"}
+        found["adapter"] = _of_json([settings, _of_weights(_tensors(file))]) if file else None
     return found
 
 
@@ -59,10 +64,12 @@ def of_run(record: Mapping[str, Any], path: str | None = None) -> ModelFiles:
     known = record.get("model_contents")
     if not path and Path(location).is_absolute() and not Path(location).is_dir():
         path = record["config"]["model"]["path"]  # if it is relative, the model may have moved along with the run
-        if not (known and Path(path).is_dir()):
+        if not Path(path).is_dir():
             raise UserError(f"The run's model is no longer in {location}. Say where it is with {_FLAGS}.")
-    files = ModelFiles(path or location, revision if path in (None, location) else None)
-    pinned = revision and files.revision == revision
+    # A run whose record says nothing of an adapter began from the weights without it.
+    with_adapter = "adapter" in (known or {})
+    files = ModelFiles(path or location, revision if path in (None, location) else None, with_adapter=with_adapter)
+    pinned = revision and files.revision == revision and not files.base
     if known and not pinned and (parts := differing(known, contents(files))):
         raise UserError(
             f"{files.path} is not the model that this run began from: it differs in {', '.join(parts)}.\n"

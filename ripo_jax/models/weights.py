@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax.typing import DTypeLike
 from ripo_jax import sharding
 from ripo_jax.errors import UserError
 from ripo_jax.hub import ModelFiles
+from ripo_jax.models import adapters
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import MATRICES, Transformer, Weights, is_trained
 
@@ -145,9 +147,16 @@ def fresh(arch: Architecture, mesh: Mesh, key: jax.Array) -> Weights:
 
 @contextlib.contextmanager
 def tensors_of(files: ModelFiles, arch: Architecture) -> Iterator[dict[str, Any]]:
-    """A lazy view of each tensor of the model's files, by name, once they are known to fit `arch`."""
+    """A lazy view of each of the model's tensors by name, with any adapter merged, once they are known to fit."""
     with contextlib.ExitStack() as stack:
-        tensors = _open(files, stack)
+        if files.adapter:
+            adapters.check(files.adapter, files.path)
+            if not files.find(adapters.FILE):
+                raise adapters.refusal(files.path, f"it has no {adapters.FILE}")
+        tensors = _open(map(files.require, files.shards()), stack)
+        if files.adapter:
+            adapter = _open([files.require(adapters.FILE)], stack)
+            tensors = adapters.merged(tensors, adapter, files.adapter, arch.tied, files.path)
         _check(tensors, arch, files.path)
         yield tensors
 
@@ -158,9 +167,9 @@ def verify(files: ModelFiles, arch: Architecture) -> None:
         pass
 
 
-def _open(files: ModelFiles, stack: contextlib.ExitStack) -> dict[str, Any]:
+def _open(paths: Iterable[Path], stack: contextlib.ExitStack) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
-    for path in map(files.require, files.shards()):
+    for path in paths:
         try:
             reader = stack.enter_context(safetensors.safe_open(path, "numpy"))
         except safetensors.SafetensorError as error:

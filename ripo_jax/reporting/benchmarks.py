@@ -72,7 +72,7 @@ class Table:
     averaged: list[str]  # the sources of the last column, if that is their mean
     results: list[Entry]
     differences: list[Entry]
-    percent: bool  # whether every score is between 0 and 1
+    percent: bool  # whether every mean reward is an accuracy
     notes: list[str]
 
     def number(self, value: float, signed: bool = False) -> str:
@@ -111,13 +111,12 @@ def table(groups: Sequence[Evaluated]) -> Table | None:
     rows = [checkpoint for own in kinds for checkpoint in own.values()]
     pairs = [(own["last"], own["before"]) for own in kinds if own.keys() >= {"last", "before"}]
     pairs += [(_or_start(own, kind), _or_start(kinds[0], kind)) for kind in ("best", "last") for own in kinds[1:]]
-    scores = np.concatenate([row.scores(source) for row in rows for source in row.of.fingerprints])
     return Table(
         columns=sources + ["Mean"] * bool(averaged),
         averaged=averaged,
         results=[Entry(row, None, [_result(row, column) for column in columns]) for row in rows],
         differences=[Entry(a, b, [_difference(a, b, column) for column in columns]) for a, b in dict.fromkeys(pairs)],
-        percent=not np.any((scores < 0) | (scores > 1)),
+        percent=all(tables.is_accuracy(line) for row in rows for step in row.lines for line in step.values()),
         notes=_notes(groups, rows, sources, averaged),
     )
 
@@ -177,4 +176,4 @@ def _notes(groups: Sequence[Evaluated], rows: Sequence[Checkpoint], sources: lis
         notes.append(f"No pass@k is given for {', '.join(graded)}. {NO_RIGHT}")
     if doubtful := [group.label for group, own in lines.items() if any(map(tables.may_flatter, own))]:
         notes.append(f"Some scores of {', '.join(doubtful)} give ungraded answers 0. `eval` scores their samples anew.")
-    return notes + tables.dropped_problems(line for own in lines.values() for line in own)
+    return notes + tables.omissions([line for own in lines.values() for line in own])

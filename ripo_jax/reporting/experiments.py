@@ -14,12 +14,14 @@ _FACTS = (
     "tool_fingerprint",
     "reward_source",
     "objective_source",
+    "grading_rules",
     "branched_from",
     "changes",
 )
 _HASHED = ("reward_source", "objective_source", "changes")
 # A record may lack these, which then tells it from no other.
 _IF_KNOWN = ("model_contents", "reward_imports", "tool_imports", "objective_imports")
+_HELD = {"model.path": "model_contents", "model_revision": "model_contents", "task.train": "data_fingerprint"}
 _MOST_LABEL_KEYS, _LONGEST_LABEL = 3, 60
 
 
@@ -71,7 +73,10 @@ def shown(value: Any) -> str:
 
 
 def _agree(a: Row, b: Row) -> bool:
-    return all(key in _IF_KNOWN and not (key in a and key in b) for key in differing([a, b]))
+    """A path may differ if what it held is known to be the same."""
+    moved = {key for key, fact in _HELD.items() if fact in a and fact in b}
+    keys = [key for key in differing([a, b]) if key not in moved]
+    return all(key in _IF_KNOWN and not (key in a and key in b) for key in keys)
 
 
 def _operational(keys: Sequence[str]) -> set[str]:

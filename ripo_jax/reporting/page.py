@@ -41,7 +41,7 @@ def render(experiments: Sequence[Experiment], table: Table | None, plots: Mappin
         experiments=experiments,
         runs=runs,
         recent_steps=_RECENT_STEPS,
-        remarks=[(run, text) for run in runs for text in remarks.on_run(run.record, run.metrics)],
+        remarks=[(run, text) for run in runs for text in remarks.on_run(run.record, run.metrics) + run.remarks],
         diagnostics_notes=training_plots.diagnostics_notes(experiments),
         table=table,
         plots=plots,

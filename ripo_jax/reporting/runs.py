@@ -12,6 +12,7 @@ from etils import epath
 
 from ripo_jax import fields, records, storage
 from ripo_jax.errors import UserError
+from ripo_jax.evaluation import tables
 from ripo_jax.tasks import scores
 
 Row = dict[str, Any]
@@ -27,6 +28,7 @@ class Run:
     trains: bool  # false for a folder in which a model was only evaluated
     metrics: list[Row]
     evaluations: list[Row]
+    remarks: list[str] = dataclasses.field(default_factory=list)  # on what the report lacks of it
 
     @property
     def last_step(self) -> int:
@@ -78,7 +80,17 @@ def load(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
     paths = list({str(run): run for folder in folders for run in _runs_in(storage.path(folder))}.values())
     if not paths:
         raise UserError("A report needs the folder of at least one run.")
-    return [_load(path, name) for path, name in zip(paths, _names(paths), strict=True)]
+    runs = [_load(path, name) for path, name in zip(paths, _names(paths), strict=True)]
+    everyone_s = [row for run in runs for row in run.evaluations]
+    return [_by_newest_rules(run, everyone_s) for run in runs]
+
+
+def _by_newest_rules(run: Run, beside: list[Row]) -> Run:
+    """Scores under two versions of a reward's rules cannot be compared, so the older are not shown."""
+    shown = tables.by_newest_rules(run.evaluations, beside)
+    lost = {(row["step"], row["source"]) for row in run.evaluations} - {(row["step"], row["source"]) for row in shown}
+    remark = f"{len(lost)} of its evaluations were graded by earlier rules, and are left out. `eval` makes new ones."
+    return dataclasses.replace(run, evaluations=shown, remarks=run.remarks + [remark] * bool(lost))
 
 
 def checked_rows(file: epath.Path, keys: Sequence[str]) -> list[Row]:
@@ -102,11 +114,14 @@ def _load(path: epath.Path, name: str) -> Run:
         raise UserError(f"{path / 'config.json'} is not the record of a run. Choose another folder.")
     with storage.explained(path):
         trains = (path / "metrics.jsonl").exists()
+        saved = max((int(step) for step in storage.names(path / "checkpoints") if step.isdecimal()), default=0)
     metrics = checked_rows(path / "metrics.jsonl", ["step"])
     for row in metrics:
         row.pop("updates", None)  # most of the file, and not shown
     evaluations = checked_rows(path / "eval.jsonl", _EVALUATION_KEYS)
-    return Run(name, path, record, fields.flatten(record["config"]), trains, metrics, evaluations)
+    is_short = trains and saved > max((row["step"] for row in metrics), default=0)
+    remarks = [f"metrics.jsonl ends before step {saved}, which has a checkpoint. A resume restores it."] * is_short
+    return Run(name, path, record, fields.flatten(record["config"]), trains, metrics, evaluations, remarks)
 
 
 def _names(paths: Sequence[epath.Path]) -> list[str]:

@@ -24,7 +24,6 @@ from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.turns import OneTurn, WithTool
 from ripo_jax.stopping import Stop
 from ripo_jax.stopwatch import Stopwatch
-from ripo_jax.tasks import scores
 from ripo_jax.tasks.scores import Grade
 from ripo_jax.tokenizer import Tokenizer
 
@@ -99,11 +98,9 @@ class Attempter:
         found = new | done
         return [[found[q * size + g] for g in range(size)] for q in range(len(prompts))]
 
-    def wrong_score(self, grades: Sequence[Grade], prompt: Prompt) -> float:
-        """See `scores.wrong_score`. The grades are of any prompts, `prompt` among them."""
-        return scores.wrong_score(
-            grades, lambda: hosts.on_leader(self.environment.grader.score_of_nothing)(prompt.problem)
-        )
+    def score_of_nothing(self, prompt: Prompt) -> float | None:
+        """The first host's, for `scores.wrong_score`."""
+        return hosts.on_leader(self.environment.grader.score_of_nothing)(prompt.problem)
 
     def response(self, answer: Answer) -> str:
         """What the reward reads: all that the model wrote, and nothing that a tool did."""

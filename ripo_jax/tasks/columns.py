@@ -1,15 +1,20 @@
 """Finds a row's columns by name, however the name is typed, and reads their cells as text."""
 
+import ast
+import contextlib
 import decimal
 import functools
 import json
 import math
+import re
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ripo_jax.errors import UserError
 
 Columns = dict[str, Any]
+_NESTED = re.compile(r"""\s*(?:\[\s*["'{]|\[\s*\]\s*$|\{\s*["'])""")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -40,6 +45,21 @@ def require(columns: Columns, names: Sequence[str], setting: str = "") -> tuple[
         hint = f"\n--config.{setting}=NAME names another." if setting else ""
         raise UserError(f"no column named {' or '.join(names)}. It has: {', '.join(columns)[:300] or 'none'}.{hint}")
     return key, value
+
+
+def decoded(value: Any) -> Any:
+    """A list of texts or an object that was stored as text, in JSON or as pandas writes it. `[2, 7]` stays text."""
+    if not (isinstance(value, str) and _NESTED.match(value)):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value)
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):  # of a backslash that escapes nothing
+            found = ast.literal_eval(value.strip())
+        # NumPy writes no commas, and Python would join the texts.
+        if isinstance(found, list | dict) and not re.search(r"""['"]\s+['"]""", value):
+            return found
+    return value
 
 
 def text(value: Any) -> str:

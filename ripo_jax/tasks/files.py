@@ -7,7 +7,7 @@ import io
 import itertools
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import PurePath
 from typing import IO, Any
 
@@ -16,10 +16,12 @@ import pyarrow
 from ripo_jax import storage
 from ripo_jax.errors import UserError
 from ripo_jax.tasks import parquet
+from ripo_jax.tasks.columns import fold
 from ripo_jax.tasks.problem import MAX_ROW, Row, Rows
 
-SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")  # the best first
+SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".arrow")  # the best first
 MAX_JSON_BYTES = 500_000_000  # a JSON list is read whole
+_HEADER_WITHIN = 20  # lines of a table that are not blank
 
 
 def kind(name: str) -> str:
@@ -27,10 +29,11 @@ def kind(name: str) -> str:
     return PurePath(name.lower().removesuffix(".gz")).suffix
 
 
-def read(name: str, identity: parquet.Identity | None = None, limit: int = MAX_ROW) -> Rows:
+def read(name: str, identity: parquet.Identity | None = None, limit: int = MAX_ROW, usual: Container[str] = ()) -> Rows:
     """Streams rows of up to `limit` characters, except from a JSON list, which is read whole.
 
-    With `identity`, rows that agree in the columns that it picks may come as one, with their count.
+    With `identity`, rows that agree in the columns that it picks may come as one, with their count. A table's header
+    is known by the `usual` names of columns, folded.
     """
     suffix, path = kind(name), storage.path(name)
     if suffix not in SUFFIXES:
@@ -46,12 +49,15 @@ def read(name: str, identity: parquet.Identity | None = None, limit: int = MAX_R
         stream: Any
         with path.open("rb") as stored, gzip.open(stored) if name.lower().endswith(".gz") else stored as stream:
             try:
-                if suffix == ".parquet":
-                    yield from (_measured(row, limit) for row in parquet.rows(stream, name, identity))
-                else:
-                    reader = {".json": _json, ".csv": _table, ".tsv": _table}.get(suffix, _json_lines)
-                    with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
-                        yield from reader(text, name, limit)
+                if suffix in (".parquet", ".arrow"):
+                    rows = parquet.rows(stream, name, identity) if suffix == ".parquet" else parquet.arrow(stream, name)
+                    yield from (_measured(row, limit) for row in rows)
+                    return
+                with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+                    if suffix in (".csv", ".tsv"):
+                        yield from _table(text, name, limit, usual)
+                    else:
+                        yield from (_json if suffix == ".json" else _json_lines)(text, name, limit)
             except UnicodeDecodeError as error:
                 raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
             except (pyarrow.ArrowException, gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -91,7 +97,8 @@ def _parse(text: str, name: str, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise UserError(f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from error
+        hint = " In JSON each backslash must be doubled, as in \\\\sqrt{2}." * ("escape" in error.msg)
+        raise UserError(f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).{hint}") from error
     except (RecursionError, ValueError) as error:
         raise UserError(f"{name}, from line {first_line}: JSON nested too deeply, or too long a number.") from error
 
@@ -115,9 +122,10 @@ def _json(text: IO[str], name: str, limit: int) -> Rows:
     return (_measured(Row(f"{name}, row {number}", row), limit) for number, row in enumerate(rows, 1))
 
 
-def _table(text: IO[str], name: str, limit: int) -> Rows:
+def _table(text: IO[str], name: str, limit: int, usual: Container[str]) -> Rows:
     """Every cell stays text, as it was typed. Columns with no name are left out."""
-    records = _records(_lines(text, name, limit), name, limit)
+    first, separator, lines = _from_header(_lines(text, name, limit), usual)
+    records = _records(lines, first, separator, name, limit)
     where, header = next(records, (name, []))
     header = [cell.strip() for cell in header]
     if twice := [key for key, count in collections.Counter(map(str.lower, header)).items() if key and count > 1]:
@@ -128,20 +136,43 @@ def _table(text: IO[str], name: str, limit: int) -> Rows:
         if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
             raise UserError(
                 f"{where}: the row has {len(cells)} cells, the header {len(header)} ({', '.join(header)[:200]}).\n"
-                "The header must be the first row, and a cell with a separator or a line break needs double quotes."
+                "A cell with a separator or a line break needs double quotes."
             )
         if [cell.strip() for cell in cells[: len(header)]] != header:  # files that were joined repeat it
-            yield _measured(Row(where, {key: cell for key, cell in zip(header, cells, strict=False) if key}), limit)
+            named = {key: cell for key, cell in zip(header, cells, strict=False) if key}
+            yield _measured(Row(where, named, origin="semicolons" if separator == ";" else ""), limit)
 
 
-def _records(lines: Iterator[str], name: str, limit: int) -> Iterator[tuple[str, list[str]]]:
-    """The rows that are not blank, split by the separator that the header has most of."""
-    first, header = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), (1, ""))
-    separator = max(",;\t|", key=header.count)
-    if header.strip().lower() == f"sep={separator}".strip():  # Excel's way to declare it
-        header = "\n"
+def _from_header(lines: Iterator[str], usual: Container[str]) -> tuple[int, str, Iterator[str]]:
+    """The header's line number, the separator that it has most of, and the lines from it on.
+
+    A title may stand above it, so it is the first of the early lines with the most usual names.
+    """
+    early: list[str] = []
+    filled: list[int] = []
+    while len(filled) < _HEADER_WITHIN and (line := next(lines, "")):
+        filled += [len(early)] * bool(line.strip() and not line.lower().startswith("sep="))  # Excel may write that
+        early.append(line)
+
+    def separator(i: int) -> str:
+        return max(",;\t|", key=early[i].count)
+
+    def usual_names(i: int) -> int:
+        return len({name for cell in early[i].split(separator(i)) if (name := fold(cell.strip().strip('"'))) in usual})
+
+    if not filled:
+        return 1, ",", lines
+    header = max(filled, key=usual_names)
+    declared = [line[4] for line in early[:header] if line.lower().startswith("sep=") and line[4:].strip("\n")]
+    return header + 1, declared[0] if declared else separator(header), itertools.chain(early[header:], lines)
+
+
+def _records(
+    lines: Iterator[str], first: int, separator: str, name: str, limit: int
+) -> Iterator[tuple[str, list[str]]]:
+    """The rows that are not blank. `first` is the number of the first line."""
     csv.field_size_limit(max(limit, csv.field_size_limit()))
-    reader = csv.reader(itertools.chain([header], lines), delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     number = first
     try:
         for cells in reader:

@@ -22,7 +22,7 @@ def mismatch(name: str, problems: Sequence[Problem], system_prompt: str = "defau
     others: collections.Counter[tuple[str, str]] = collections.Counter()
     silent: collections.Counter[str] = collections.Counter()
     for problem in problems:
-        turns = [m["content"] for m in problem.messages if m["role"] != "system" or system_prompt == "default"]
+        turns = [m["content"] or "" for m in problem.messages if m["role"] != "system" or system_prompt == "default"]
         text = "\n".join([system_prompt, *turns])
         if _REQUESTS[problem.answer_format].search(text):
             continue

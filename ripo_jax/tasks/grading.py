@@ -86,14 +86,18 @@ class Grader(pool.Pool):
             judge.check(reward.code)
         self._closing = threading.Event()
         self._lost_in_a_row = 0
+        self.lowest: float | None = None  # of the numbers that the reward has given
         super().__init__(reward, workers)
 
     def submit(self, response: str, problem: Problem) -> concurrent.futures.Future[Grade]:
         return self._threads.submit(self._grade, response, problem)
 
-    def score_of_nothing(self, problem: Problem) -> float:
-        """What the reward gives an empty answer; 0 if it gives no number."""
-        return self.submit("</think>" * self.reward.require_think, problem).result().reward if self.reward.is_own else 0
+    def score_of_nothing(self, problem: Problem) -> float | None:
+        """What the reward gives an empty answer, if that is a number."""
+        if not self.reward.is_own:
+            return 0.0
+        grade = self.submit("</think>" * self.reward.require_think, problem).result()
+        return grade.reward if grade.status == "graded" else None
 
     def fails_throughout(self, statuses: Sequence[str], answers: int) -> bool:
         """From the answers that were submitted, of so many in all. A failure on a very few of them proves nothing."""
@@ -115,7 +119,10 @@ class Grader(pool.Pool):
             return Grade(0.0, status if self.reward.is_own else "error", cause + place)
         if value is None:
             return Grade(0.0, "left_out" if self.reward.is_own else "no_answer")
-        return Grade(value) if math.isfinite(value) else Grade(0.0, "error", f"the reward was {value}")
+        if not math.isfinite(value):
+            return Grade(0.0, "error", f"the reward was {value}")
+        self.lowest = value if self.lowest is None else min(self.lowest, value)
+        return Grade(value)
 
     def _run_program(self, response: str, problem: Problem) -> pool.Outcome:
         seconds = self.reward.timeout_s + judge.time_limit(problem, self.reward.code)

@@ -1,11 +1,12 @@
-"""Rows from Parquet. Repeats are found in Arrow: DAPO-Math has 1.8 million rows, too many to make objects of."""
+"""Rows from Parquet and Arrow. Repeats are found in Arrow: DAPO-Math's 1.8 million rows are too many as objects."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 import pyarrow
 import pyarrow.compute
+import pyarrow.ipc
 import pyarrow.parquet
 
 from ripo_jax.tasks.problem import Row, Rows
@@ -23,8 +24,17 @@ def rows(stream: IO[bytes], name: str, identity: Identity | None) -> Rows:
     file = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
     if identity and (columns := identity(file.schema_arrow.names)):
         return _merged(file, name, columns)
-    values = (value for batch in file.iter_batches(_STREAMED_BATCH) for value in batch.to_pylist())
-    return (Row(f"{name}, row {number}", value) for number, value in enumerate(values, 1))
+    return _streamed(file.iter_batches(_STREAMED_BATCH), name)
+
+
+def arrow(stream: IO[bytes], name: str) -> Rows:
+    """Arrow's stream format, which `save_to_disk` writes."""
+    return _streamed(pyarrow.ipc.open_stream(stream), name)
+
+
+def _streamed(batches: Iterable[pyarrow.RecordBatch], name: str) -> Rows:
+    values = (value for batch in batches for value in batch.to_pylist())
+    return (Row(f"{name}, row {number}", value, origin="arrow") for number, value in enumerate(values, 1))
 
 
 def _merged(file: pyarrow.parquet.ParquetFile, name: str, columns: list[str]) -> Rows:
@@ -39,7 +49,7 @@ def _merged(file: pyarrow.parquet.ParquetFile, name: str, columns: list[str]) ->
                 new.setdefault(key, i)
         values = batch.take(list(new.values())).to_pylist() if new else []
         for (key, i), value in zip(new.items(), values, strict=True):
-            first[key] = Row(f"{name}, row {start + i + 1}", value)
+            first[key] = Row(f"{name}, row {start + i + 1}", value, origin="arrow")
         counts.update(keys)
         start += len(batch)
     return (row._replace(copies=counts[key]) for key, row in first.items())

@@ -15,6 +15,7 @@ class Row(NamedTuple):
     where: str  # the file and line, for messages
     value: Any
     copies: int = 1  # a reader may merge rows that repeat
+    origin: Literal["", "arrow", "semicolons"] = ""  # where the kind of file bears on what a cell means
 
 
 Rows = Iterator[Row]
@@ -22,10 +23,11 @@ Rows = Iterator[Row]
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    messages: list[dict[str, str]]  # each with a role and a content
+    messages: list[dict[str, Any]]  # each with a role and a content, which is None in a turn of only tool calls
     answer: str | list[str]  # the gold answer, alternatives of which any is right, or a program's tests as JSON
     answer_format: AnswerFormat = "boxed"
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # the row's other columns
+    template_arguments: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the chat template, as `tools`
 
     @property
     def prompt(self) -> str:

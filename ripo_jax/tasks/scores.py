@@ -31,15 +31,23 @@ def values(grades: Iterable[Grade]) -> set[float]:
     return {grade.reward for grade in grades if grade.status == "graded"}
 
 
-def wrong_score(grades: Sequence[Grade], of_nothing: Callable[[], float]) -> float:
+def wrong_score(grades: Sequence[Grade], of_nothing: Callable[[], float | None]) -> float:
     """What the `WRONG` ones among these score: 0, or the lowest reward if that is less.
 
     Where the reward gave only one number, that may be the right answers'. Then its score `of_nothing` counts too.
     """
+    return min([0.0, *values_with_nothing(grades, of_nothing)])
+
+
+def values_with_nothing(grades: Sequence[Grade], of_nothing: Callable[[], float | None]) -> set[float]:
     given = values(grades)
-    if len(given) < 2 and any(grade.status in WRONG for grade in grades):
-        given.add(of_nothing())
-    return min([0.0, *given])
+    is_needed = len(given) < 2 and any(grade.status in WRONG for grade in grades)
+    return given | {score} if is_needed and (score := of_nothing()) is not None else given
+
+
+def are_all_none(statuses: set[str]) -> bool:
+    """Whether an own reward returned None for all the answers that it read."""
+    return "left_out" in statuses and statuses <= {"left_out", "no_answer"}
 
 
 def lowest_right(given: set[float], own_reward: bool, pass_threshold: float | None) -> float | None:

@@ -2,17 +2,15 @@
 
 import contextlib
 import dataclasses
-import difflib
+import functools
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
 
 from ripo_jax import hub
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import arithmetic, columns, countdown, files, tfds
+from ripo_jax.tasks import arithmetic, columns, countdown, files, flaws, golds, places, tfds
 from ripo_jax.tasks.catalogue import BOX_INSTRUCTION, KNOWN, Known
 from ripo_jax.tasks.code import rows as code
 from ripo_jax.tasks.layout import Layout, WrongTask
@@ -27,15 +25,35 @@ _GENERATED: dict[str, Callable[[], Rows]] = {
     **countdown.SOURCES,
 }
 _USUAL = Layout()
-_MALFORMED_SHARE = 0.05  # scraped sets have a few such rows; more point to a mistake in the file
+_MALFORMED = "malformed tests"
+# Scraped sets have a few such rows; more point to a mistake in the file.
+_FAULTY_SHARE = 0.05
+_EXAMPLES = 3
+
+
+@dataclasses.dataclass
+class Tally:
+    """Some rows that have one thing in common."""
+
+    count: int = 0
+    examples: list[str] = dataclasses.field(default_factory=list)
+
+    def add(self, row: Row, example: str) -> None:
+        self.count += row.copies
+        self.examples += [example][: _EXAMPLES - len(self.examples)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     problems: list[Problem]
     duplicates: int  # rows that repeat an earlier one's prompt and answer
-    unanswered: int  # rows whose answer is empty, or that have no tests that can be run
+    dropped: dict[str, Tally]  # rows that no answer could win, by the reason
+    doubtful: dict[str, Tally]  # rows that were kept, but may not mean what they say
     skipped: int = 0  # rows of the same file that belong to another task or set
+
+    @property
+    def unanswered(self) -> int:
+        return sum(tally.count for tally in self.dropped.values())
 
     @property
     def rows(self) -> int:
@@ -44,79 +62,58 @@ class Source:
 
 def load(name: str, layout: Layout = _USUAL, data_sets: hub.DataSets | None = None) -> Source:
     """The distinct problems of a source, in its order. A known source has its own format, instruction and columns."""
-    known = KNOWN.get(name)
-    if known:
-        layout = _known_layout(name, known, layout)
+    known, layout, data_sets = KNOWN.get(name), layout_of(name, layout), data_sets or hub.DataSets()
+    way = functools.cache(lambda: layout.way_of_choices(rows(name, layout, data_sets)))
     problems: dict[bytes, Problem] = {}
-    malformed: list[str] = []
-    total = unanswered = skipped = 0
-    with _numbers(layout):
-        for row in _rows(name, layout, data_sets or hub.DataSets()):
-            if layout.task == "code" and not _is_wanted(row, known):
+    dropped: dict[str, Tally] = {}
+    doubtful: dict[str, Tally] = {}
+    total = skipped = 0
+    is_typed = False  # whether someone may have written the file by hand
+    with numbers(layout):
+        for row in rows(name, layout, data_sets):
+            if not is_wanted(row, name, layout):
                 skipped += 1
                 continue
             total += row.copies
             try:
-                problem = layout.problem(row)
+                problem, flaw = layout.read(row, way)
             except code.MalformedTests as error:
-                malformed.append(str(error))
+                dropped.setdefault(_MALFORMED, Tally()).add(row, str(error))
                 continue
-            if problem.answer or layout.own_reward:
-                problems.setdefault(_identity(problem, layout), problem)
-            else:
-                unanswered += row.copies
-    if len(malformed) > _MALFORMED_SHARE * total:
-        raise UserError(f"{malformed[0]}\n{len(malformed)} of {total} rows have malformed tests.")
-    if malformed:
-        _log.warning("Dropped %d of %d rows for malformed tests. The first is %s", len(malformed), total, malformed[0])
-        unanswered += len(malformed)
-    if not problems:
-        hint = f" {skipped} rows were skipped for their ability, which must be code, or their data_source."
-        raise UserError(
-            f"The source {name} has no problems{' with an answer' if unanswered else ''}.{hint if skipped else ''}"
-        )
-    if known and known.rows and known.rows != total:
-        _log.warning("%s should have %d rows, but %s has %d.", name, known.rows, known.repo, total)
-    return Source(list(problems.values()), total - unanswered - len(problems), unanswered, skipped)
+            is_benchmark = known and known.rows and problem.answer  # its score is over all of its problems
+            if flaw and not is_benchmark and not (layout.trusted and flaw == flaws.DAMAGED_GOLD):
+                dropped.setdefault(flaw, Tally()).add(row, _example(row, problem, flaw))
+                continue
+            problems.setdefault(_identity(problem, layout), problem)
+            if not known and (doubt := flaw or _doubt(row, problem, layout)):
+                doubtful.setdefault(doubt, Tally()).add(row, _example(row, problem, doubt))
+                is_typed = is_typed or row.origin != "arrow"
+    source = Source(list(problems.values()), 0, dropped, doubtful, skipped)
+    if not known and not layout.trusted:
+        _check_backslashes(source, total, is_typed)
+    _check(name, source, total)
+    return dataclasses.replace(source, duplicates=total - source.rows)
 
 
 def responses(file: str, layout: Layout) -> list[tuple[str, str, Problem | None, bool]]:
     """For each row: its place, its response, its problem, and whether the response was finished."""
-    with _numbers(layout):
-        return [(row.where, *layout.response(row)) for row in files.read(file, limit=_limit(layout))]
+    with numbers(layout):
+        found = list(files.read(file, limit=_limit(layout), usual=layout.usual_columns()))
+        way = functools.cache(lambda: layout.way_of_choices(iter(found)))
+        return [(row.where, *layout.response(row, way)) for row in found]
 
 
-def _known_layout(name: str, known: Known, asked: Layout) -> Layout:
+def layout_of(name: str, asked: Layout) -> Layout:
     """An own reward gets a known source's tests or gold answers in the form that the built-in one does."""
+    if not (known := KNOWN.get(name)):
+        return asked
     if not asked.own_reward and asked.task != known.task:
         raise WrongTask(f"The source {name} has {known.task} problems, but task.reward is {asked.task}.", known.task)
     task = asked.task if known.task == "math" else known.task
-    return Layout(known.answer_format, known.instruction, known.prompt_column, task=task)
+    return Layout(known.answer_format, known.instruction, known.prompt_column, task=task, trusted=asked.trusted)
 
 
-def _numbers(layout: Layout) -> contextlib.AbstractContextManager[None]:
-    return code.long_integers() if layout.task == "code" else contextlib.nullcontext()
-
-
-def _limit(layout: Layout) -> int:
-    return MAX_CODE_ROW if layout.task == "code" else MAX_ROW
-
-
-def _is_wanted(row: Row, known: Known | None) -> bool:
-    """Eurus-2 mixes maths with code, and four sets of code with each other."""
-    found = row.value if isinstance(row.value, dict) else {}
-    if known and known.data_source and found.get("data_source") != known.data_source:
-        return False
-    return columns.text(columns.get(found, "ability")).lower() in ("", "code")
-
-
-def _identity(problem: Problem, layout: Layout) -> bytes:
-    """An own reward may read any column, so there rows are the same only if all of them are."""
-    parts = [problem.messages, problem.answer, problem.answer_format, problem.extra if layout.own_reward else None]
-    return hashlib.sha256(json.dumps(parts, default=str).encode()).digest()
-
-
-def _rows(name: str, layout: Layout, data_sets: hub.DataSets) -> Rows:
+def rows(name: str, layout: Layout, data_sets: hub.DataSets) -> Rows:
     if name in _GENERATED:
         yield from _GENERATED[name]()
     elif name.startswith("tfds:"):
@@ -127,44 +124,76 @@ def _rows(name: str, layout: Layout, data_sets: hub.DataSets) -> Rows:
         yield from code.folders(name)
     else:
         identity = None if layout.task in ("code", "search") else layout.identity  # merging holds every row
-        for file in _files(name, data_sets):
-            yield from files.read(file, identity, _limit(layout))
+        for file in places.find(name, data_sets):
+            yield from files.read(file, identity, _limit(layout), layout.usual_columns())
 
 
-def _files(name: str, data_sets: hub.DataSets) -> list[str]:
-    if known := KNOWN.get(name):
-        repo, paths = known.repo, [known.file] if known.file else _split_files(data_sets, known.repo, "train", "test")
-    elif name.startswith("hf:"):
-        repo, _, split = name.removeprefix("hf:").partition(":")
-        paths = _split_files(data_sets, repo, split or "train")
-    elif "://" in name or Path(name).expanduser().is_file():
-        return [name]
-    else:
-        close = difflib.get_close_matches(name.lower(), KNOWN, n=1, cutoff=0.75)
+def numbers(layout: Layout) -> contextlib.AbstractContextManager[None]:
+    return code.long_integers() if layout.task == "code" else contextlib.nullcontext()
+
+
+def is_wanted(row: Row, name: str, layout: Layout) -> bool:
+    """Eurus-2 mixes maths with code, and four sets of code with each other."""
+    if layout.task != "code":
+        return True
+    found, wanted = row.value if isinstance(row.value, dict) else {}, KNOWN.get(name, Known()).data_source
+    if wanted and found.get("data_source") != wanted:
+        return False
+    return columns.text(columns.get(found, "ability")).lower() in ("", "code")
+
+
+def _limit(layout: Layout) -> int:
+    return MAX_CODE_ROW if layout.task == "code" else MAX_ROW
+
+
+def _identity(problem: Problem, layout: Layout) -> bytes:
+    """An own reward may read any column, so there rows are the same only if all of them are."""
+    parts = [problem.messages, problem.template_arguments, problem.answer, problem.answer_format]
+    return hashlib.sha256(json.dumps([parts, layout.own_reward and problem.extra], default=str).encode()).digest()
+
+
+def _doubt(row: Row, problem: Problem, layout: Layout) -> str | None:
+    if layout.task != "code" and flaws.lost_backslash(problem.messages):
+        return flaws.DAMAGED_PROMPT
+    doubt = flaws.doubt(golds.listed(problem.answer), row.origin) if layout.task == "math" else None
+    if doubt == flaws.DECIMAL_COMMA and row.origin == "semicolons" and not layout.trusted:
         raise UserError(
-            f"The source {name!r} is not a file, nor hf:ID[:split], nor tfds:NAME[:split], nor a known name."
-            f"{f' Did you mean {close[0]}?' if close else ''}\nKnown: {', '.join(KNOWN)}."
+            f"{_example(row, problem, doubt)} seems to have a decimal comma, as is usual where semicolons part cells.\n"
+            "Write numbers with a decimal point and no other mark, as in 1234.5, and a list with spaces, as in 1, 5."
         )
-    return [str(data_sets.file(repo, path)) for path in paths]
+    return doubt
 
 
-def _split_files(data_sets: hub.DataSets, repo: str, *splits: str) -> list[str]:
-    """The files whose paths name the first of `splits` that any does. A repository that names none is all `train`."""
-    listing = [PurePosixPath(path) for path in sorted(data_sets.listing(repo))]
-    listing = [path for path in listing if files.kind(path.name) in files.SUFFIXES]
-    listing = [path for path in listing if not path.name.startswith("dataset_")]
+def _example(row: Row, problem: Problem, flaw: str) -> str:
+    if flaw in (flaws.EMPTY, flaws.NO_TESTS):
+        return row.where
+    if flaw in (flaws.DAMAGED_GOLD, flaws.DAMAGED_PROMPT):
+        return f"{row.where}: {flaws.lost_backslash(row.value) or flaws.lost_backslash(problem.answer) or 'its answer'}"
+    return f"{row.where}: {'  or  '.join(golds.listed(problem.answer))[:80]!r}"
 
-    def naming(pattern: str) -> list[PurePosixPath]:
-        return [path for path in listing if re.search(rf"(^|[/_.-])({pattern})([/_.-]|$)", str(path))]
 
-    chosen = next(filter(None, (naming(re.escape(split)) for split in splits)), [])
-    if not chosen and "train" in splits and not naming("test|valid|validation|dev"):
-        chosen = listing
-    if not chosen or len({path.parent for path in chosen}) > 1:
+def _check_backslashes(source: Source, total: int, is_typed: bool) -> None:
+    """Published sets have such prompts too: a tenth of one edition of AIME 2025."""
+    found = [source.dropped.get(flaws.DAMAGED_GOLD), source.doubtful.get(flaws.DAMAGED_PROMPT) if is_typed else None]
+    tallies = list(filter(None, found))
+    if (count := sum(tally.count for tally in tallies)) > _FAULTY_SHARE * total:
         raise UserError(
-            f"hf:{repo} has {'several sets of' if chosen else 'no'} files for the split {splits[0]!r}. After a colon, "
-            f"name a split, FOLDER/SPLIT or a file. It has: {', '.join(map(str, listing[:8])) or 'no data files'}."
+            f"{tallies[0].examples[0]} has become a control character, as has LaTeX in {count} of {total} rows.\n"
+            "In JSON and in Python's strings the backslash must be doubled, as in \\\\frac and \\\\boxed."
         )
-    # The same rows may come in two formats.
-    suffix = min((files.kind(path.name) for path in chosen), key=files.SUFFIXES.index)
-    return [str(path) for path in chosen if files.kind(path.name) == suffix]
+
+
+def _check(name: str, source: Source, total: int) -> None:
+    malformed = source.dropped.get(_MALFORMED, Tally())
+    if malformed.count > _FAULTY_SHARE * total:
+        raise UserError(f"{malformed.examples[0]}\n{malformed.count} of {total} rows have malformed tests.")
+    if malformed.count:
+        first = malformed.examples[0]
+        _log.warning("Dropped %d of %d rows for malformed tests. The first is %s", malformed.count, total, first)
+    if not source.problems:
+        why = "".join(f" {t.count} rows have {reason} ({t.examples[0]})." for reason, t in source.dropped.items())
+        if source.skipped:
+            why += f" {source.skipped} rows were skipped for their ability, which must be code, or their data_source."
+        raise UserError(f"The source {name} has no problems{' with an answer' if source.dropped else ''}.{why}")
+    if (known := KNOWN.get(name)) and known.rows and known.rows != total:
+        _log.warning("%s should have %d rows, but %s has %d.", name, known.rows, known.repo, total)

@@ -162,13 +162,14 @@ class Collector:
         return list(map(graded, groups))
 
     def _wrong_score(self, grades: list[scores.Grade], prompt: Prompt) -> float:
-        """For an objective that needs two values, it is the lower of the two that the reward gave."""
-        wrong, given = self.attempt.wrong_score(grades, prompt), scores.values(grades)
+        """For an objective that allows only two values, it is the reward's own for a wrong answer, even above 0."""
+        given = scores.values_with_nothing(grades, lambda: self.attempt.score_of_nothing(prompt))
         try:
-            self.objective.check_rewards(np.array([wrong, *given]))
+            self.objective.check_rewards(np.array([0.0, 0.5, 1.0]))
         except UserError:
-            return min(given) if len(given) == 2 else wrong
-        return wrong
+            if len(given) == 2 or (given and min(given) < 1):
+                return min(given)
+        return min([0.0, *given])
 
     def _lowest_right(self, grades: list[scores.Grade]) -> float | None:
         config = self.config
@@ -187,6 +188,5 @@ def _counted(groups: Iterable[Group]) -> np.ndarray:
 
 
 def _require_a_verdict(groups: list[Carried]) -> None:
-    statuses = {attempt.grade.status for group in groups for attempt in group.attempts}
-    if "left_out" in statuses and statuses <= {"left_out", "no_answer"}:
+    if scores.are_all_none({attempt.grade.status for group in groups for attempt in group.attempts}):
         raise UserError(scores.ALL_NONE)

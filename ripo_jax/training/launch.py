@@ -49,9 +49,12 @@ class Run:
 
         changed = {change["what"] for change in self.facts["changes"] if change["step"] == start}
         progress = parent.progress(self.facts) if parent else saved.progress() if saved else Progress()
-        if changed & {"reward", "tool"}:
+        if "reading" in changed:  # the problems may have other numbers now
+            progress = dataclasses.replace(progress, carried=())
+        if changed & {"reward", "tool", "grading"}:
             progress = progress.starting_carried_anew()
-        keeps_state = "objective" not in changed and (not parent or parent.passes_objective_state(self.facts))
+        keeps_state = not changed & {"objective", "reading"}
+        keeps_state = keeps_state and (not parent or parent.passes_objective_state(self.facts))
         updater, state = setup.load(saved, keeps_state)
         self.checkpoints.save(state, progress)  # so that a branch no longer needs its parent
         return updater, state, progress
@@ -84,11 +87,12 @@ def opened(
             fresh = origin and not checkpoints.steps(folder.path / "checkpoints")
             parent = branching.Parent(*origin, config, accept_changes) if origin and fresh else None
             setup = Setup(config, devices, parent.record if parent else folder.record, outside.settings)
+            reread = setup.is_reread
             outside.grader.wait_until_ready()
         facts: dict[str, Any] = setup.facts() | outside.facts | {"branched_from": origin}
         hosts.agree(facts | {"model_location": None})
         stack.enter_context(folder)
-        folder.check(facts, accept_changes)
+        folder.check(facts, accept_changes, reread)
         facts["kept_steps"] = folder.kept_steps()
 
         def is_kept(step: int) -> bool:
@@ -96,10 +100,10 @@ def opened(
 
         saver = stack.enter_context(Saver(folder.path, config.checkpoint, is_kept, folder.confirm))
         if parent and not saver.latest:
-            facts["changes"] = changes.up_to(parent.checkpoint.step, parent.record, facts)
+            facts["changes"] = changes.up_to(parent.checkpoint.step, parent.record, facts, reread)
         else:
             lost = folder.restore_metrics(saver.latest, accept_changes) if saver.latest else []
-            facts["changes"] = changes.up_to(saver.latest, folder.record, facts) + lost
+            facts["changes"] = changes.up_to(saver.latest, folder.record, facts, reread) + lost
         yield Run(setup, outside, folder, saver, facts, None if saver.latest else parent)
 
 

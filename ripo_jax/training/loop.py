@@ -39,8 +39,9 @@ def train(
     with launch.opened(config, workdir, devices or jax.devices(), branch, accept_changes) as run:
         stop, done = Stop(), run.checkpoints.latest
         evaluator = run.setup.evaluator(run.environment, stop, run.folder.path)
-        caught_up = evaluator.catch_up()
+        caught_up = evaluator.catch_up(done)
         if done >= config.steps and not evaluator.missing(done):
+            run.folder.note_evaluation(run.facts)
             _log.info("%s has finished %d steps already. Raise steps to extend it.", run.folder.path, done)
         else:
             _steps(config, run, evaluator, stop, [row for row in caught_up if row["step"] == done])
@@ -64,6 +65,7 @@ def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop, un
             with run.saving_if_stopped(state, progress):
                 if evaluating:
                     run.folder.log_evaluation(progress.step, evaluator.evaluate(state.policy.model, progress.step))
+                    evaluator.catch_up(progress.step)
                 if last:
                     run.checkpoints.wait()
                     run.checkpoints.delete_old()

@@ -66,9 +66,9 @@ class RunFolder:
             _log.info("The lower checkpoint.keep holds for new checkpoints. Steps %s stay.", sorted(kept))
         return sorted(kept)
 
-    def check(self, facts: Mapping[str, Any], accept_changes: bool) -> None:
+    def check(self, facts: Mapping[str, Any], accept_changes: bool, reread: bool) -> None:
         """Compares what the config points to with what it pointed to when the run last went on."""
-        if self.record and self.record["data_fingerprint"] != facts["data_fingerprint"]:
+        if self.record and self.record["data_fingerprint"] != facts["data_fingerprint"] and not reread:
             raise UserError(
                 f"The problems of task.train, or their tokens, have changed since the run in {self.path} began.\n"
                 f"Undo that to resume it, or branch it with --workdir=NEW --from={self.path}:STEP."
@@ -93,6 +93,14 @@ class RunFolder:
         self._prepare(step, facts, parent)
         if not all(hosts.gather(self._is_visible)):
             raise UserError(f"Not every host sees {self.path}. Give --workdir a gs:// path or a shared file system.")
+
+    @hosts.on_leader
+    def note_evaluation(self, facts: Mapping[str, Any]) -> None:
+        """For a finished run, which `begin` does not record anew: which lines of `eval.jsonl` are training's own."""
+        noted = self.record | {key: facts[key] for key in ("eval_settings", "eval_fingerprints")}
+        if noted != self.record:
+            with storage.explained(self.path):
+                records.write_record(self.path, noted)
 
     def _is_visible(self) -> bool:
         deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS

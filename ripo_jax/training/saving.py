@@ -125,7 +125,8 @@ class Saver:
         if not hosts.is_leader():
             return
         with _only_warning(self._folder):
-            best = tables.best_steps(records.read_rows(self._run / "eval.jsonl"))
+            rows = records.read_rows(self._run / "eval.jsonl")
+            best = tables.best_steps(rows, records.read_record(self._run)) if rows else set()
             for step in steps(self._folder)[: -self._settings.keep]:
                 path = self._folder / str(step)
                 if step not in best and not self._is_kept(step) and not os.path.islink(path):  # noqa: PTH114

@@ -1,6 +1,7 @@
 """Builds the parts of a run from its config. All that can be wrong shows here, before any weight is loaded."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ from ripo_jax.rollout.attempts import Attempter
 from ripo_jax.rollout.sampling import Sampling
 from ripo_jax.stopping import Stop
 from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.training import first_reading
 from ripo_jax.training.checkpoints import Checkpoint
 from ripo_jax.training.experience import Collector
 from ripo_jax.training.layout import Layout, architecture
@@ -71,12 +73,14 @@ class Setup:
                 "objective.delta."
             )
 
-        self.prompts = Prompts(task.train, tokenizer, config, rollout.max_prompt_tokens, data_sets=self._data_sets)
+        self._record = record = record or {}
+        trusted = changes.began_under_first_rules(record)
+        self.prompts = Prompts(task.train, tokenizer, config, rollout.max_prompt_tokens, None, self._data_sets, trusted)
         evaluated = (
             config if config.eval.every else dataclasses.replace(config, task=dataclasses.replace(task, eval=""))
         )
         self.benchmarks = Benchmarks(
-            evaluated, tokenizer, arch.max_positions, self.files.stamp(), judged_by or {}, self._data_sets
+            evaluated, tokenizer, arch.max_positions, self.files.stamp(), judged_by or {}, self._data_sets, trusted
         )
         self._overlap = self.benchmarks.report_overlap(self.prompts)
         self._try_objective()
@@ -93,15 +97,26 @@ class Setup:
         with blamed_on(Path(self.config.objective["name"].rsplit(":", 1)[0]).expanduser()):
             jax.eval_shape(jax.grad(self.layout.objective, has_aux=True), batch.old_logp, batch)
 
+    @functools.cached_property
+    def is_reread(self) -> bool:
+        """Whether the run's source and model are unchanged, but now give other problems or another end of an answer."""
+        if "began_under_rules" in self._record or not (recorded := self._record.get("data_fingerprint")):
+            return False
+        if recorded == self.prompts.fingerprint():
+            return self.tokenizer.undeclared_stop is not None
+        return recorded == first_reading.fingerprint(self.config, self.tokenizer, self._data_sets)
+
     def facts(self) -> dict[str, Any]:
         """What the config led to, for the run's record."""
         layout = self.layout
         return {
-            "model_revision": self.files.revision,
+            "model_revision": self.files.revision or self._record.get("model_revision"),
             "model_location": self.files.location,
             "data_fingerprint": self.prompts.fingerprint(),
             "data_revisions": self._data_sets.revisions,
+            "began_under_rules": 1 if changes.began_under_first_rules(self._record) else changes.READING_RULES,
             "data": self.prompts.counts,
+            "eval_settings": self.benchmarks.settings,
             "eval_fingerprints": self.benchmarks.fingerprints,
             "shared_with_training": self._overlap,
             "sizes": {
@@ -125,7 +140,7 @@ class Setup:
             config, benchmarks, self.tokenizer, self.arch, self.mesh, layout.dtype, layout.resident
         )
         attempt = Attempter(sampler, self.tokenizer, environment, stop, benchmarks.max_new_tokens)
-        return Evaluator(config, benchmarks, attempt, run)
+        return Evaluator(config, benchmarks, attempt, run, in_training=True)
 
     def load(self, saved: Checkpoint | None, objective_state: bool = True) -> tuple[Updater, RunState]:
         """The state from a checkpoint; without one, or for what it lacks, from the model's own weights.

@@ -52,8 +52,10 @@ def evaluate(
                 _refuse_edits(config, record, outside, run)
             saved = SavedModel(config, _model_files(config, record), devices)
             files, arch, tokenizer = saved.files, saved.arch, saved.tokenizer
-            data_sets = DataSets(record.get("data_revisions"))
-            benchmarks = Benchmarks(config, tokenizer, arch.max_positions, files.stamp(), outside.settings, data_sets)
+            data_sets, trusted = DataSets(_revisions(record, run)), changes.began_under_first_rules(record)
+            benchmarks = Benchmarks(
+                config, tokenizer, arch.max_positions, files.stamp(), outside.settings, data_sets, trusted
+            )
             sampler = evaluator.sampler(config, benchmarks, tokenizer, arch, saved.mesh, saved.dtype, saved.resident)
             outside.grader.wait_until_ready()
         hosts.agree(benchmarks.fingerprints | outside.settings)
@@ -63,7 +65,7 @@ def evaluate(
             _write_record(config, run, record, files, data_sets)
         attempt = Attempter(sampler, tokenizer, outside, stop, benchmarks.max_new_tokens)
         measure = evaluator.Evaluator(config, benchmarks, attempt, run)
-        measure.catch_up()
+        measure.catch_up(step)
         if measure.missing(step):
             model = saved.load(run, step)
             with stop.listening():
@@ -86,6 +88,14 @@ def _locate(config: configs.Config, run: epath.Path, step: int | None) -> tuple[
     if step is None and not trained:
         _log.warning("%s holds no training run, so this evaluates %s as it is.", run, config.model.path)
     return record, checkpoints.find(run).step if step is None and trained else step or 0
+
+
+def _revisions(record: dict[str, Any], run: epath.Path) -> dict[str, str]:
+    """Of the Hub's data sets: those that the run used, and those that only its earlier evaluations did."""
+    with storage.explained(run):
+        rows = records.read_rows(run / "eval.jsonl")
+    used = {repo: revision for row in rows for repo, revision in row.get("data_revisions", {}).items()}
+    return used | record.get("data_revisions", {})
 
 
 def _has_trained(record: dict[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from ripo_jax import config as configs
 from ripo_jax.errors import UserError
 from ripo_jax.models import identity, weights
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.tokenizer import TOOL_TEMPLATE, Tokenizer
 from ripo_jax.training import checkpoints
 from ripo_jax.training.layout import architecture
 
@@ -60,6 +60,9 @@ def export(
         for name in _COPIED:
             if source := files.find(name):
                 (folder / name).write_bytes(source.read_bytes())
+        if files.find("chat_template.jinja") and (source := files.find(TOOL_TEMPLATE)):
+            (folder / TOOL_TEMPLATE).parent.mkdir(exist_ok=True)
+            (folder / TOOL_TEMPLATE).write_bytes(source.read_bytes())
         if tokenizer.template.source == chat.PLAIN:
             storage.replace(folder / "chat_template.jinja", chat.PLAIN)
         generation = _generation(config, files.json("generation_config.json"), tokenizer.stop_ids)

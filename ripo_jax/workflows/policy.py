@@ -57,7 +57,7 @@ class Policy:
         how = fields.build(configs.Eval, {"samples": samples, "temperature": temperature, "top_p": top_p})
         max_new_tokens = fields.convert(max_new_tokens, fields.Count, "max_new_tokens")
         key = jax.random.key(fields.convert(seed, fields.Whole, "seed"))
-        tokens = [tokenizer.encode_prompt(tokenizer.template.prompt(chat, self._system_prompt)) for chat in chats]
+        tokens = [tokenizer.prompt(chat, self._system_prompt)[1] for chat in chats]
         if not tokens:
             return []
         sampler = self._sampler_for(how, len(tokens) * how.samples, max(map(len, tokens)) + max_new_tokens)

@@ -19,7 +19,8 @@ MAX_DIGITS = 100_000  # Python's own limit is 4,300, which tests of APPS and TAC
 _TEST_NAMES = ("input_output", "test_list", "tests", "public_tests")
 _CONTEST_TESTS = ("public_tests", "private_tests", "generated_tests")
 _KEYS = ("inputs", "outputs", "fn_name", "asserts", "setup", "prelude", "entry_point")
-_TESTS_AS_TEXT = re.compile(rf'\s*\{{\s*"(?:{"|".join(_KEYS)})"\s*:')
+_SKYWORK_TESTS = ("assert_case", "test_code")
+_TESTS_AS_TEXT = re.compile(rf'\s*\{{\s*"(?:{"|".join(_KEYS + _SKYWORK_TESTS)}|import_prefix)"\s*:')
 
 _FENCE = "Put all of the code in one ```python block at the end of your answer."
 STDIN_INSTRUCTION = f"Write a Python program that reads standard input and prints to standard output. {_FENCE}"
@@ -44,7 +45,7 @@ def long_integers() -> Iterator[None]:
 
 def are_tests(value: Any) -> bool:
     if isinstance(value, dict):
-        return "inputs" in value or "asserts" in value
+        return any(key in value for key in ("inputs", "asserts", *_SKYWORK_TESTS))
     return isinstance(value, str) and bool(_TESTS_AS_TEXT.match(value))
 
 
@@ -73,10 +74,12 @@ def without_bulk(extra: Columns) -> Columns:
     return {name: value for name, value in extra.items() if fold(name) not in bulk}
 
 
-def tests(value: Any, columns: Columns) -> str:
+def tests(value: Any, columns: Columns, skywork: bool = True) -> str:
     """A problem's answer, from the value of its column of tests. Empty if there are none that can be run."""
     try:
         found = _plain(_decoded(value, columns), columns)
+        if skywork and not (found.get("inputs") or found.get("asserts")) and any(map(found.get, _SKYWORK_TESTS)):
+            found = _skywork(found)
         kept = {key: found[key] for key in _KEYS if found.get(key) not in (None, "")}
         if found and "inputs" not in found and "asserts" not in found:
             raise UserError(f"the tests need inputs and outputs, or asserts. They have: {', '.join(found)[:200]}.")
@@ -119,6 +122,23 @@ def _plain(value: Any, columns: Columns) -> dict[str, Any]:
         groups = [group for name in _CONTEST_TESTS if isinstance(group := get(columns, name), dict)]
         return {f"{side}s": [item for group in groups for item in group.get(side, [])] for side in ("input", "output")}
     return value
+
+
+def _skywork(tests: dict[str, Any]) -> dict[str, Any]:
+    """A test that only defines a function would pass any program, so its call is added."""
+    entry_point, given = text(tests.get("entry_point")), tests.get("assert_case") or tests["test_code"]
+
+    def called(test: str) -> str:
+        calls = [f"{name}()" for name in re.findall(r"(?m)^def (test\w*)\(\)", test)]
+        if re.search(r"(?m)^def check\(", test) and not re.search(r"(?m)^check\(", test):
+            if not entry_point:
+                raise UserError("the tests define check(), but have no entry_point to give it.")
+            calls.append(f"check({entry_point})")
+        return "\n".join([test, *calls])
+
+    asserts = list(map(called, given if isinstance(given, list) else [given]))
+    function = entry_point if entry_point.isidentifier() else ""
+    return {"asserts": asserts, "prelude": tests.get("import_prefix"), "entry_point": function}
 
 
 def _only(output: Any) -> Any:

@@ -22,7 +22,9 @@ _LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]|\{\s*["']target["']\s*:.*\}|
 
 
 def recognised(columns: Columns) -> bool:
-    return find(columns, GOLD_NAMES)[0] is not None
+    """TinyZero's puzzles have a `target` too, but that is a number."""
+    key, value = find(columns, GOLD_NAMES)
+    return key is not None and not isinstance(value, int | float)
 
 
 def prompt(question: str) -> str:

@@ -1,0 +1,98 @@
+"""Turns a source's stored samples into its line of `eval.jsonl`, grading those that have no verdict yet."""
+
+import concurrent.futures
+from typing import Any
+
+from ripo_jax import hosts
+from ripo_jax.errors import UserError
+from ripo_jax.evaluation import figures
+from ripo_jax.evaluation.benchmarks import Benchmarks
+from ripo_jax.evaluation.figures import Sample
+from ripo_jax.evaluation.samples import Store
+from ripo_jax.prompts import Prompts
+from ripo_jax.rollout.attempts import Attempter
+from ripo_jax.tasks import scores
+from ripo_jax.tasks.scores import Grade
+
+_NO_NUMBER = "the reward has given no number yet, not even to an empty answer, so a wrong answer has no score."
+
+
+class NoResult(UserError):
+    def __init__(self, source: str, step: int, samples: str, cause: str, is_outage: bool) -> None:
+        super().__init__(
+            f"Step {step} has no result on {source}, since {samples} samples could not be graded: {cause}\n"
+            "The samples are kept, and the same command grades them again."
+        )
+        self.is_outage = is_outage
+
+
+class Scorer:
+    """Every host makes the same calls."""
+
+    def __init__(self, benchmarks: Benchmarks, attempt: Attempter, store: Store) -> None:
+        self._benchmarks, self._attempt, self._store = benchmarks, attempt, store
+        self._task, self._grader = attempt.environment.config.task, attempt.environment.grader
+
+    def is_read(self, sample: Sample) -> bool:
+        """By the reward."""
+        return sample["finished"] or not self._task.require_finished
+
+    def line(self, source: Prompts, step: int, samples: list[Sample]) -> dict[str, Any]:
+        """For all of a source's samples. Raises `NoResult` if the reward cannot give one now."""
+        file = self._benchmarks.file(source, step)
+
+        def no_result(count: int, cause: str) -> NoResult:
+            is_outage = any(sample["status"] == "outage" for sample in samples)
+            return NoResult(source.name, step, f"{count} of its {len(samples)}", cause, is_outage)
+
+        if places := self._without_verdict(samples):
+            again = hosts.on_leader(self._grade_again)(source, file, places)
+            self._amend(file, samples, dict(zip(places, again, strict=True)))
+            left = self._without_verdict(samples)
+            # A reward that is known to work may still raise on every answer to a hard benchmark. Those are wrong.
+            are_wrong = all(samples[i]["status"] in scores.WRONG for i in left) and self._lowest_known() is not None
+            if left and not are_wrong:
+                raise no_result(len(left), next((grade.detail for grade in again if grade.detail), scores.ALL_NONE))
+        grades = list(map(figures.grade_of, samples))
+
+        def of_nothing() -> float | None:
+            score = self._attempt.score_of_nothing(source[0])
+            if (score := self._lowest_known() if score is None else score) is None and not scores.values(grades):
+                raise no_result(len(samples), _NO_NUMBER)
+            return score
+
+        wrong = scores.wrong_score(grades, of_nothing)
+        changed = {i: grade for i, grade in enumerate(grades) if grade.status in scores.WRONG and grade.reward != wrong}
+        self._amend(file, samples, {i: grade._replace(reward=wrong) for i, grade in changed.items()})
+        threshold = self._task.pass_threshold
+        lowest_right = scores.lowest_right(scores.values(grades), self._grader.reward.is_own, threshold)
+        measured = figures.of_samples(samples, self._benchmarks.settings["samples"], wrong, lowest_right)
+        return self._benchmarks.heading(source, step) | measured | {"pass_threshold": threshold}
+
+    def _lowest_known(self) -> float | None:
+        """The least that this reward has given, here or in other evaluations of the run."""
+        known = hosts.gather(lambda: self._grader.lowest)
+        reward = self._benchmarks.settings["reward"]
+        known += [row.get("wrong_score") for row in self._store.results() if row["settings"]["reward"] == reward]
+        return min((score for score in known if score is not None), default=None)
+
+    def _without_verdict(self, samples: list[Sample]) -> list[int]:
+        """The places of those that met an outage; or of all that the reward read, if it gave a number to none."""
+        read = {i: sample["status"] for i, sample in enumerate(samples) if self.is_read(sample)}
+        if self._grader.fails_throughout(list(read.values()), len(samples)) or scores.are_all_none(set(read.values())):
+            return list(read)
+        return [i for i, status in read.items() if status == "outage"]
+
+    def _grade_again(self, source: Prompts, file: str, places: list[int]) -> list[Grade]:
+        rows = self._store.whole(file)
+        grades = [self._grader.submit(rows[i]["response"], source[rows[i]["problem"]].problem) for i in places]
+        while concurrent.futures.wait(grades, timeout=0.2).not_done:
+            self._attempt.stop.poll()
+        return [grade.result() for grade in grades]
+
+    def _amend(self, file: str, samples: list[Sample], grades: dict[int, Grade]) -> None:
+        changes = {i: grade.as_row() for i, grade in grades.items()}
+        for i, change in changes.items():
+            samples[i] |= change
+        if changes:
+            self._store.amend(file, changes)

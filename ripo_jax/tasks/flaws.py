@@ -1,0 +1,72 @@
+"""What can be wrong with a row that reads: a gold that no answer could match, or text that a program has altered."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+EMPTY = "an empty answer"
+NO_TESTS = "no usable tests"
+PLACEHOLDER = "a placeholder or a spreadsheet's error for an answer"
+PROSE = "prose for an answer, with no final answer to find"
+DAMAGED_GOLD = "an answer in which a backslash of LaTeX became a control character"
+DAMAGED_PROMPT = "a prompt in which a backslash of LaTeX became a control character"
+DECIMAL_COMMA = "an answer that may have a decimal comma"
+SPREADSHEET = "an answer that a spreadsheet may have made into a date, or rounded"
+
+_CELL_ERROR = re.compile(r"#(?:N/A|NV|[A-Z]+(?:/0)?[!?])|#{3,}|Err:\d{3}|NaN|nan|<NA>")
+_PLACEHOLDER = re.compile(r"(?i)proof|not ?found|n/a|null|todo|tbd|[-–—?.]+")
+_MATHS = re.compile(r"\$[^$]{1,500}\$|\\[a-zA-Z]+")
+_WORD = re.compile(r"[^\W\d_]{2,}")
+_JOINING_WORD = re.compile(r"the|is|are|was|it|we|so|then|thus|hence|therefore|since|that|this|to|of|by|with|see")
+_HAN = re.compile("[\u4e00-\u9fff]")
+_LOST_BACKSLASH = re.compile(
+    r"\x08[a-z]{2}|\f(?:rac|orall|box|lat)|\a(?:lpha|ngle|pprox|rc)|\v(?:ec|ar(?:phi|eps|noth)|dots)"
+    r"|\t(?:imes\b|imes\d|ext(?:bf|it)?\{|heta\b|frac|riangle|an[({^\\])|\r(?:ight[^a-z]|ightarrow|ho\b|angle)"
+    r"|\neq[ \d]"
+)
+_DECIMAL_COMMA = re.compile(r"[-−]?(?:\d+|\d{1,3}(?:[. ]\d{3})+),\d+ ?[%€]?")
+_THOUSANDS = re.compile(r"[-−]?[1-9]\d{0,2},\d{3} ?[%€]?")
+_MONTH = "(?:jan|feb|m[aä]r|mrz|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])"
+_ALTERED = re.compile(rf"(?i:\d\d?(?:-|\. ){_MONTH}(?:-\d+)?|{_MONTH}[- ]\d\d)|\d[.,]\d+E\+\d\d|[\d-]{{10}} 00:00:00")
+
+
+def unwinnable(gold: str, prompt: str, is_solution: bool) -> str | None:
+    """`is_solution` says that it came from a worked solution or a reply, where a few words are prose already."""
+    if is_cell_error(gold) or _PLACEHOLDER.fullmatch(gold.rstrip(".") or gold):
+        return PLACEHOLDER
+    return PROSE if _is_prose(gold, prompt, is_solution) else None
+
+
+def is_cell_error(gold: str) -> bool:
+    return bool(_CELL_ERROR.fullmatch(gold))
+
+
+def lost_backslash(value: Any) -> str | None:
+    r"""The first command in it that was typed with one backslash in JSON, where the `\f` of `\frac` is a form feed."""
+    if isinstance(value, dict | list):
+        return next(filter(None, map(lost_backslash, value.values() if isinstance(value, dict) else value)), None)
+    if not (isinstance(value, str) and (found := _LOST_BACKSLASH.search(value))):
+        return None
+    letter = "abtnvfr"[ord(found[0][0]) - ord("\a")]
+    return f"the \\{letter} of \\{letter}{re.split('[^a-z]', value[found.start() + 1 :][:20])[0]}"
+
+
+def doubt(golds: Iterable[str], origin: str) -> str | None:
+    """Where semicolons part the cells, commas are as a rule decimal, so there even 1,234 is in doubt."""
+    for gold in golds if origin != "arrow" else ():  # no spreadsheet writes that
+        if _DECIMAL_COMMA.fullmatch(gold) and (origin == "semicolons" or not _THOUSANDS.fullmatch(gold)):
+            return DECIMAL_COMMA
+        if _ALTERED.fullmatch(gold):
+            return SPREADSHEET
+    return None
+
+
+def _is_prose(gold: str, prompt: str, is_solution: bool) -> bool:
+    """Sentences, and not words to be found in the prompt, as the gold of sorting or copying has."""
+    if len(_HAN.findall(gold)) >= (8 if is_solution else 20):
+        return gold not in prompt
+    words = _WORD.findall(_MATHS.sub(" ", gold if is_solution else gold.partition(", where ")[0]).lower())
+    is_long = len(words) >= (3 if is_solution else 8) or (len(words) >= 2 and gold.endswith("."))
+    if not is_long or (not is_solution and not any(map(_JOINING_WORD.fullmatch, words))):
+        return False
+    return not set(words) <= set(_WORD.findall(prompt.lower())) or (is_solution and gold.endswith("."))
