@@ -1,5 +1,6 @@
 """A key means the same in a config file as on the command line."""
 
+import copy
 import typing
 
 import pytest
@@ -69,3 +70,10 @@ def test_a_recipe_s_own_width_goes_with_its_clip(tmp_path):
 def test_a_flag_can_set_an_own_objective_s_parameter_to_none(tmp_path):
     (tmp_path / "own.py").write_text("def loss(logp, batch, cap=None):\n    return logp.sum()\n")
     assert config_files.load(f"quickstart:{tmp_path}/own.py:loss", {"objective.cap": "none"}).objective["cap"] is None
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda values: values.copy_and_resolve_references()])
+def test_a_copy_of_a_config_brings_a_clip_s_widths_too(copied):
+    values = copied(config.base("grpo"))
+    values.objective.clip = "dapo"
+    assert values.objective.eps_high == 0.28

@@ -1,7 +1,10 @@
 """A run knows its model and its code by what they hold, and not by where they are."""
 
+import importlib.util
 import json
 import shutil
+import sys
+import types
 
 import jax
 import numpy as np
@@ -11,7 +14,7 @@ import safetensors.numpy
 import tiny
 
 import ripo_jax
-from ripo_jax import cli
+from ripo_jax import cli, own_code
 from ripo_jax.errors import UserError
 from ripo_jax.hub import ModelFiles
 from ripo_jax.models import identity
@@ -222,3 +225,18 @@ def test_carried_answers_keep_no_grade_of_an_earlier_reward(settings, tmp_path):
     assert np.any([[attempt["ended"] for attempt in group["attempts"]] for group in carried])
     file.write_text("def reward(response, problem):\n    return 1\n")
     assert loop.train(settings(**keys), tmp_path / "run", devices=ONE, accept_changes=True)[1]["reward"] == 1
+
+
+def test_modules_are_found_however_python_finds_them(tmp_path, monkeypatch):
+    """One is on the path only while it is imported. The other has a finder of its own, as after `pip install -e`."""
+    for name in ("passing", "linked"):
+        (tmp_path / f"{name}.py").write_text("def f(): pass")
+
+    def find_spec(name, *_):
+        return importlib.util.spec_from_file_location(name, tmp_path / "linked.py") if name == "linked" else None
+
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, types.SimpleNamespace(find_spec=find_spec)])
+    source = f"import sys\nsys.path.append('{tmp_path}')\nimport passing\nsys.path.pop()\ndef f(): import linked"
+    (tmp_path / "main.py").write_text(source)
+    assert list(own_code.run(tmp_path / "main.py")[1].imports) == ["linked", "passing"]
+    del sys.modules["passing"]

@@ -6,6 +6,7 @@ import pytest
 from folders import evaluation, group, steps
 from numpy.testing import assert_allclose
 
+from ripo_jax.evaluation import tables
 from ripo_jax.reporting import answers, benchmarks, evaluation_plots, experiments, runs, training_plots
 
 
@@ -190,3 +191,16 @@ def test_a_groups_preview_skips_the_chat_template(pools):
     rows = [row for i in range(2) for row in group(i, [1], prompt=f"<system>Be brief.\n<user>Compute {i} + 1.")]
     (found,) = pools(a={"rollouts": {1: rows}})
     assert [each.preview for each in answers.sample(found.runs).groups] == ["Compute 0 + 1.", "Compute 1 + 1."]
+
+
+def test_a_one_off_on_many_benchmarks_displaces_neither_the_curve_nor_its_best_step():
+    curve = [evaluation(step, [score]) for step, score in enumerate((0, 0.9, 0.2, 0.1))]
+    others = [evaluation(step, [0.5], source=name) for step in (2, 3) for name in "abcdef"]
+    record = {"eval_settings": curve[0]["settings"], "eval_fingerprints": {"aime": "same"}}
+    assert list(tables.by_step(curve + others[6:])) == [0, 1, 2, 3] and 1 in tables.best_steps(curve + others, record)
+
+
+@pytest.mark.parametrize(("weights", "count"), [("same", 1), ("other", 2)])
+def test_seeds_are_pooled_by_their_model_and_not_by_its_path(weights, count, pools):
+    moved = {"seed": 1, "model": {"path": "copy"}, "facts": {"model_contents": {"weights": weights}}}
+    assert len(pools(a={"facts": {"model_contents": {"weights": "same"}}}, b=moved)) == count

@@ -1,5 +1,7 @@
 """What answers count for when their reward gives no number, and when they are known to be right."""
 
+import dataclasses
+import errno
 import http.server
 import itertools
 import json
@@ -107,6 +109,8 @@ def with_response(status):
         (aiohttp.ClientResponseError(None, (), status=502), True),
         *((with_response(status), status in (429, 500, 503)) for status in (400, 401, 404, 429, 500, 503)),
         (urllib.error.HTTPError("", 404, "", None, None), False),
+        (OSError(errno.EHOSTUNREACH, "No route to host"), True),
+        (wrapped(Exception("too many 429 error responses")), True),  # urllib3's words
         (BrokenPipeError(), False),
         (TimeoutError(), False),
         (wrapped(KeyError("score")), False),
@@ -152,7 +156,7 @@ def test_an_answer_with_no_verdict_leaves_its_group(status, judge, own, tmp_path
 def test_a_reward_that_forgets_to_return_is_refused(own, tmp_path):
     for use in (loop.train, evaluate.evaluate):
         with pytest.raises(UserError, match="returned None for every answer"):
-            use(own("None"), tmp_path / use.__name__, devices=ONE)
+            use(own("None", task__require_finished=True), tmp_path / use.__name__, devices=ONE)
 
 
 @pytest.mark.parametrize(
@@ -202,6 +206,32 @@ def test_disco_takes_a_time_out_as_the_lower_of_two_rewards(own, tmp_path):
     assert late == [0.1] and np.isfinite(row["loss"])
 
 
+def test_disco_takes_no_wrong_answer_for_a_right_one_because_others_failed(own, tmp_path):
+    (row,) = loop.train(own("1 / 0 if n % 2 else 0.1", "disco"), tmp_path / "run", devices=ONE)
+    assert row["grading_errors"] and (row["mixed_groups"], row["reward"]) == (0, pytest.approx(0.1))
+
+
+def test_a_benchmark_on_which_a_working_reward_always_raises_scores_as_wrong(own, tmp_path):
+    (tmp_path / "hard.jsonl").write_text('{"prompt": "ab", "answer": "hard"}')
+    config = own("1 / 0 if problem.answer == 'hard' else 2 * (n % 2) - 1", eval__every=1)
+    config = dataclasses.replace(config, task=dataclasses.replace(config.task, eval=str(tmp_path / "hard.jsonl")))
+    loop.train(config, tmp_path / "run", devices=ONE)
+    assert sorted((row["step"], row["avg"]) for row in tiny.rows(tmp_path / "run/eval.jsonl")) == [(0, -1), (1, -1)]
+
+
+def test_with_no_number_from_the_reward_cut_off_answers_have_no_score(own, tmp_path):
+    keys = {"task__require_finished": True, "eval__max_new_tokens": 1, "eval__temperature": 0}
+    with pytest.raises(UserError, match="the reward has given no number yet"):
+        measured(own("1 if response[-1] == 'a' else -1", **keys), tmp_path / "alone")
+
+
+def test_the_last_table_is_of_the_reward_as_it_is_now(own, tmp_path, capsys):
+    for expression in ("1", "0"):
+        flags = [processes.config_flag(own(expression, eval__every=1), tmp_path), f"--workdir={tmp_path / 'run'}"]
+        cli.main([*flags, "--accept-changes"])
+        assert f"last (step 1) {100 * int(expression)}.0" in " ".join(capsys.readouterr().out.split())
+
+
 def test_nothing_is_called_right_until_a_threshold_says_what_is(own, tmp_path, monkeypatch):
     run, bonus = tmp_path / "run", "0.1 + n % 2"
     (step,) = loop.train(own(bonus, eval__every=1), run, devices=ONE)
@@ -237,7 +267,9 @@ def test_samples_that_are_left_out_count_in_no_figure(own, tmp_path):
     assert row["pass_at"]["4"] == pytest.approx(np.mean([max(x) for x in by_problem if x]))
     assert row["avg_interval"] == pytest.approx(statistics.interval(np.array([np.mean(x) for x in by_problem if x])))
     report.write([tmp_path / "alone"], tmp_path / "page.html")
-    assert f"<span>{100 * row['avg']:.1f}</span>" in (tmp_path / "page.html").read_text()
+    page, share = (tmp_path / "page.html").read_text(), np.mean([s["reward"] is None for s in samples])
+    assert f"<span>{100 * row['avg']:.1f}</span>" in page
+    assert all(f"returned None: up to {share:.1%}" in shown for shown in (page, text.training([row], {})))
 
 
 @pytest.mark.parametrize(
