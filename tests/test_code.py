@@ -71,6 +71,20 @@ def test_the_program_is_found(response, program):
         ("0.3333", "0.33333333", False),
         ("nan", "0.5", False),
         ("1", "1e999", False),
+        ("0.5000009", "0.5", True),
+        ("0.5000011", "0.5", False),
+        ("500000.99", "500000.50", True),
+        ("500001.01", "500000.50", False),
+        (str(1 / 70), "0.014286", True),
+        (str(1 / 7), "0.14286", True),
+        ("0.142854", "0.14286", False),
+        (str(1 / 7), "0.1429", False),
+        ("-0.0", "0.000000", True),
+        ("2.0000000009", "2", True),
+        ("1.9999999989", "2", False),
+        ("1e-10", "0", True),
+        ("100000000000000000000000000000001.0", "100000000000000000000000000000000", False),
+        pytest.param("9" * 2 * 10**6 + ".0", "1.5", False, id="long"),
     ],
 )
 def test_printed_text_is_compared(printed, expected, same):
@@ -82,6 +96,17 @@ def test_printed_text_is_compared(printed, expected, same):
     [
         ("[0.3333333, 1]", [1 / 3, 1.0], True),
         ("1000000001", 10**9, False),
+        ("1000000000.5", 10**9, False),
+        ("7e16", 7 * 10**16 + 1, False),
+        ("[2.0000000009]", [2], True),
+        ("2.000000002", 2, False),
+        ("1.0000000001", True, False),
+        (str(1 / 7), 0.14286, True),
+        (str(1 / 7), 0.1429, False),
+        ('{"a": 500004.5}', {"a": 500000.5}, False),
+        ("NaN", 0.5, False),
+        ("Infinity", 1, False),
+        ("Infinity", float("inf"), True),
         ("false", [False], True),
         ("[1]", 1, False),
         ('"1"', 1, False),
@@ -173,6 +198,46 @@ def test_right_programs_score_1(program, tests):
     assert reward(program, tests) == 1
 
 
+VALUES = [  # each with another that differs from it
+    ("datetime.date(2020, 1, 3)", "datetime.datetime(2020, 1, 3)"),
+    ("datetime.datetime(2020, 1, 3, 4, 5, 6, 7)", "datetime.datetime(2020, 1, 3, 4, 5, 6, 8)"),
+    ("datetime.datetime(2020, 1, 3, tzinfo=datetime.UTC)", "datetime.datetime(2020, 1, 3)"),
+    ("datetime.time(4, 5)", "datetime.time(4, 5, tzinfo=datetime.UTC)"),
+    ("datetime.timedelta(-1, 2, 3)", "datetime.timedelta(-1, 2)"),
+    ("datetime.timezone(datetime.timedelta(hours=2), 'EET')", "datetime.UTC"),
+    ("range(1, 10**20, 2)", "range(1, 10**20)"),
+    ("slice(1, None)", "slice(1)"),
+    ("collections.OrderedDict(a=1, b=2)", "collections.OrderedDict(b=2, a=1)"),
+    ("collections.Counter('aab')", "collections.Counter('ab')"),
+    ("collections.namedtuple('Point', 'x y')(1, 2)", "(2, 1)"),
+    ("{1: 2}.keys()", "[1]"),
+    ("{1: [2]}.items()", "{1: [3]}.items()"),
+    ("array.array('i', [1, 2])", "[1, 2]"),
+    ("types.SimpleNamespace(x=[1])", "types.SimpleNamespace(y=[1])"),
+    ("uuid.UUID(int=5)", "uuid.UUID(int=6)"),
+    ("pathlib.PurePosixPath('a/b')", "'a/b'"),
+    ("ipaddress.ip_address('192.0.2.1')", "ipaddress.ip_interface('192.0.2.1/24')"),
+    ("ipaddress.ip_network('2001:db8::/32')", "ipaddress.ip_network('2001:db8::/48')"),
+    ("decimal.Decimal('0.10')", "0.1"),
+    ("datetime.date", "datetime.datetime"),
+]
+
+
+def test_the_standard_librarys_values_cross_in_both_directions():
+    imports = "import array, collections, datetime, decimal, ipaddress, pathlib, types, uuid\n"
+    program = f"{imports}made = lambda i: [{', '.join(value for value, _ in VALUES)}][i]\nshown = lambda x: repr(x)"
+    asserts = [
+        f"{imports}assert {value} == made({i}) != {other} and repr(made({i})) == shown({value}) == repr({value})"
+        for i, (value, other) in enumerate(VALUES)
+    ]
+    assert reward(program, {"asserts": asserts}, partial_credit=True) == 1
+
+
+def test_the_programs_that_users_bring():
+    rows = [*map(json.loads, (needs.ROOT / "tests/data/field/programs.jsonl").read_text().splitlines())]
+    assert [reward(row["response"], row["answer"]) for row in rows] == [row["expected"] for row in rows]
+
+
 @pytest.mark.parametrize(
     ("program", "tests"),
     [
@@ -186,6 +251,12 @@ def test_right_programs_score_1(program, tests):
         (ALWAYS_EQUAL.format("int"), CALLS),
         (ALWAYS_EQUAL.format("int"), ASSERTS),
         (ALWAYS_EQUAL.format(""), ASSERTS),
+        (ALWAYS_EQUAL.format("timedelta"), {"asserts": ["assert add(1, 2) == datetime.timedelta(3)"]}),
+        (ALWAYS_EQUAL.format("OrderedDict"), {"asserts": ["assert add(1, 2) == {1: 2}"]}),
+        (
+            ALWAYS_EQUAL.format("") + "\nimport types\nf = lambda: types.SimpleNamespace(x=Yes(), __eq__=add)",
+            {"asserts": ["assert f() == types.SimpleNamespace(x=1)"]},
+        ),
         ("abs = lambda x: 0\ntwice = lambda x: 3\nhalf = lambda x: 0", PROMPTED),
     ],
 )

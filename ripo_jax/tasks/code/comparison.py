@@ -9,6 +9,9 @@ from typing import Any
 _LINE = re.compile(r"\S.*")
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+_WIDE = decimal.Context(Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)  # a program may print millions of digits
+_INTEGER_TOLERANCE = decimal.Decimal("1e-9")
+_TOLERANCE = decimal.Decimal("1e-6")
 
 
 def same_text(printed: bytes, expected: str) -> bool:
@@ -48,8 +51,8 @@ def _same_word(got: str, wanted: str) -> bool:
     if got == wanted or not (_NUMBER.fullmatch(got) and _NUMBER.fullmatch(wanted)):
         return got == wanted
     if _INTEGER.fullmatch(wanted):  # 2.0 is 2, but 007 is not 7: digits are often a string
-        return not _INTEGER.fullmatch(got) and decimal.Decimal(got) == decimal.Decimal(wanted)
-    return _close(float(got), float(wanted))
+        return not _INTEGER.fullmatch(got) and _close_to_integer(decimal.Decimal(got), decimal.Decimal(wanted))
+    return _close(decimal.Decimal(got), decimal.Decimal(wanted))
 
 
 def _same(got: Any, wanted: Any) -> bool:
@@ -57,11 +60,23 @@ def _same(got: Any, wanted: Any) -> bool:
         return len(got) == len(wanted) and all(map(_same, got, wanted))
     if isinstance(got, dict) and isinstance(wanted, dict):
         return got.keys() == wanted.keys() and all(_same(got[key], wanted[key]) for key in wanted)
-    if isinstance(got, float | decimal.Decimal) and isinstance(wanted, float) and math.isfinite(wanted):
-        return _close(float(got), wanted)
+    if isinstance(got, decimal.Decimal) or (isinstance(got, float) and math.isfinite(got)):
+        if isinstance(wanted, float) and math.isfinite(wanted):
+            return _close(decimal.Decimal(got), decimal.Decimal(repr(wanted)))
+        if type(wanted) is int:  # and no bool
+            return _close_to_integer(decimal.Decimal(got), decimal.Decimal(wanted))
     return got == wanted
 
 
-def _close(got: float, wanted: float) -> bool:
-    """NumPy's `allclose`, at its defaults."""
-    return math.isfinite(wanted) and abs(got - wanted) <= 1e-8 + 1e-5 * abs(wanted)
+def _close(got: decimal.Decimal, wanted: decimal.Decimal) -> bool:
+    """The contests' rule: 1e-6, absolute or relative. A gold of five places or more may also have been rounded."""
+    with decimal.localcontext(_WIDE):
+        places = -int(wanted.as_tuple().exponent)
+        rounding = decimal.Decimal("0.5").scaleb(-places) if places >= 5 else 0
+        return abs(got - wanted) <= max(_TOLERANCE, _TOLERANCE * abs(wanted), rounding)
+
+
+def _close_to_integer(got: decimal.Decimal, wanted: decimal.Decimal) -> bool:
+    """Absolute only, since a relative tolerance would forgive the last digits of a large count."""
+    with decimal.localcontext(_WIDE):
+        return abs(got - wanted) <= _INTEGER_TOLERANCE
