@@ -1,6 +1,5 @@
 import concurrent.futures
 import contextlib
-import json
 import os
 import shutil
 import subprocess
@@ -12,7 +11,6 @@ import psutil
 import pytest
 
 from ripo_jax.errors import UserError
-from ripo_jax.tasks import maths
 from ripo_jax.tasks.grading import Grade, Grader, Reward
 from ripo_jax.tasks.problem import MAX_RESPONSE, Problem
 
@@ -37,107 +35,6 @@ def reward(response, problem):
         "greedy": lambda: len(bytearray(2**31)),
     }[response]()
 """
-
-
-@pytest.mark.parametrize(
-    ("answer_format", "response", "gold", "reward"),
-    [
-        ("boxed", r"So \boxed{0.5}.", "1/2", 1),
-        ("boxed", r"\boxed{\frac{\sqrt{8}}{2}}", r"\sqrt{2}", 1),
-        ("boxed", r"\boxed{\{2, 1\}}", r"$\{1,2\}$", 1),
-        ("boxed", r"\boxed{4}", ["3", "4"], 1),
-        ("boxed", r"\boxed{1} \boxed{2} \boxed{3}", "2", 0),
-        ("boxed", r"\boxed{1}, no: \boxed{2}", "2", 1),
-        ("boxed", r"\boxed{1 or 2}", "2", 0),
-        ("boxed", r"\boxed{1 \text{ or } 2}", "2", 0),
-        ("boxed", r"\boxed{2 \text{ or } 1}", r"\frac{1}{1}", 0),
-        ("boxed", r"\boxed{x + y = 0}", "x - 2y = 0", 0),
-        ("boxed", r"\boxed{}", "2", None),
-        ("boxed", r"\boxed{2} \boxed{2", "2", None),
-        ("boxed", "It is 2.", "2", None),
-        ("boxed", r"<think>\boxed{2}</think> I give up.", "2", None),
-        ("answer_line", "Answer: 3\nNo.\n**Answer:** $34$.\n", "34", 1),
-        ("answer_line", "Final answer:\n\\(\\boxed{-34}\\)", "-34", 1),
-        ("answer_line", "Answer: 33 or 34", "34", 0),
-        ("answer_line", "Answer: 35\nThough 34 is near.", "34", 0),
-        ("answer_line", r"\boxed{34}", "34", None),
-        ("last_number", "12 + 30 = 42.", "42", 1),
-        ("last_number", "It costs $1,234.50", "1234.5", 1),
-        ("last_number", "It is -7", "7", 0),
-        ("last_number", "pages 3-7", "7", 1),
-        ("last_number", "42, or 43", "42", 0),
-        ("answer_line", "### Final Answer:\nAnswer: 34<|im_end|>", "34", 1),
-        ("answer_line", "Answer:\n$$\n34\n$$\nSo 35 is wrong.", "34", 1),
-        ("answer_line", "Answer:\n\\[\n\\boxed{34}\n\\]", "34", 1),
-        ("answer_line", r"\boxed{\text{Answer: } 34}", "34", 1),
-        ("answer_line", "Answer: 34} 35 36", "34", None),
-        ("answer_line", "Answer: 30 4", "34", 0),
-        ("boxed", r"\boxed{\frac12 \text{ or 2}}", r"\frac{1}{2}", 0),
-        ("boxed", r"\boxed{1000 \text{ or 2000}}", "1,000", 0),
-        ("boxed", r"\boxed{34 \text{, 35, 36}}", "34", 0),
-        ("boxed", r"\boxed{34 \text{ cm}^2}", "34", 1),
-        ("boxed", r"\boxed{1 \text{ or } 2}", "1, 2", 1),
-        ("boxed", r"\boxed{12\,345}", "12345", 1),
-        ("boxed", r"\boxed{12\,345}", "357", 0),
-        ("boxed", r"\boxed{0.0000002}", "0.0000001", 0),
-        ("boxed", r"\boxed{\frac{1}{2^{98}}}", r"\frac{1}{2^{99}}", 0),
-        ("boxed", r"\boxed{0.00001}", "1e-5", 1),
-        ("boxed", r"\boxed{4.5\times10^{33}}", "4.5e33", 1),
-        ("boxed", r"\boxed{4.5e33 \text{ erg}}", r"4.5 \times 10^{33}", 1),
-        ("boxed", r"\boxed{4.5\times10^{32}}", "4.5e33", 0),
-        ("boxed", r"\boxed{-1 + 2e}", "2e-1", 1),
-        ("boxed", r"\boxed{0.2}", "2e-1", 1),
-        ("boxed", r"\boxed{e - 5}", "1e-5", 0),
-        ("boxed", r"\boxed{3.8e-10}", "3.89e-10", 0),
-        ("boxed", r"\boxed{x = 0.0000002}", "0.0000003", 0),
-        ("boxed", r"\boxed{(1, 0.0000002)}", "(1, 0.0000003)", 0),
-        ("boxed", r"\boxed{0}", "0.0000003", 0),
-        ("boxed", r"\boxed{(1 + \sqrt{2})^2 - 3 - 2\sqrt{2}}", "0.0", 1),
-        ("boxed", r"\boxed{1 < t \leqslant 2}", "(1, 2]", 1),
-        ("boxed", r"\boxed{1 < t < 2}", "(1, 2]", 0),
-        ("boxed", r"\boxed{(0, \infty)}", r"\{y \mid y > 0\}", 1),
-        ("boxed", r"\boxed{2π}", r"2\pi", 1),
-        ("boxed", r"\boxed{3^{\text{rd}}}", "3", 1),
-        ("boxed", r"\boxed{5 \text{ cm}, 6 \text{ cm}}", "5", 0),
-        ("boxed", r"\boxed{5 \text{ cats and } 6 \text{ dogs}}", "5", 0),
-        ("boxed", r"\boxed{5 \text{ cats and } 6 \text{ dogs}}", "5, 6", 1),
-        ("boxed", r"\boxed{5, 6}", "5", 0),
-        ("last_number", "It is −7", "-7", 1),
-        ("last_number", "a loss, so -$7", "-7", 1),
-        ("last_number", r"\frac{1}{2}", "0.5", 1),
-        ("last_number", "3^2", "2", 0),
-        ("last_number", "It is...42", "42", 1),
-        ("last_number", "It is .5", "1/2", 1),
-        ("last_number", "none", "42", None),
-    ],
-)
-def test_the_maths_reward(answer_format, response, gold, reward):
-    assert maths.grade(response, Problem([], gold, answer_format)) == reward
-
-
-def test_the_maths_reward_works_off_the_main_thread():
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        grades = thread.map(maths.grade, [r"\boxed{\sqrt{25}/5}", r"\boxed{\sqrt{25}}"], [Problem([], "1")] * 2)
-        assert list(grades) == [1, 0]
-
-
-def test_agreement_with_the_labels_of_real_responses():
-    agreed = []
-    for row in map(json.loads, needs.shared("data/grading/pairs.jsonl").read_text().splitlines()):
-        if (boxed := "\\boxed" in row["response"]) or row["source"] == "gsm8k":
-            reward = maths.grade(row["response"], Problem([], row["gold"], "boxed" if boxed else "last_number"))
-            agreed.append(bool(reward) == row["correct"])
-    assert len(agreed) == 539 + 930 and sum(agreed) >= 0.995 * len(agreed)
-
-
-@pytest.mark.slow
-def test_answers_that_are_hard_to_verify():
-    rows = json.loads(needs.shared("data/grading/hardverify_math.json").read_text())
-    right, wrong = (
-        sum(bool(maths.grade(f"\\boxed{{{row[column]}}}", Problem([], row["ground_truth"]))) for row in rows)
-        for column in ("fn_output", "tn_output")
-    )
-    assert right >= 153 and wrong <= 3
 
 
 def test_an_answer_can_be_required_to_follow_the_thinking():

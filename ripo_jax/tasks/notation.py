@@ -1,41 +1,116 @@
-"""Rewrites the ways that people and models write an answer into LaTeX that math-verify reads rightly."""
+r"""Gives one spelling to what people and models write in many: Unicode, spacing, fonts, thousands separators.
+
+Afterwards each word that was in a text font stands in a `\text{...}` of its own, with digits and signs outside.
+"""
 
 import re
+import unicodedata
 
-_SYMBOLS = str.maketrans(
-    {"−": "-", "×": r"\times ", "·": r"\cdot ", "π": r"\pi ", "∞": r"\infty ", "∪": r"\cup ", "±": r"\pm "}
-    | {"≤": r"\le ", "≥": r"\ge ", "°": r"^\circ ", "，": ",", "（": "(", "）": ")", "＜": "<", "＞": ">"}
+DASHES = str.maketrans(dict.fromkeys("−–—‐‑‒﹣－", "-"))
+VULGAR_FRACTIONS = "¼-¾⅐-⅞"
+THOUSANDS_SEPARATOR = r"(?:,\\! ?|\{,\}|\\[,; ]|[~\u00a0\u2009\u202f])"  # and a comma or a space, in some places
+WORD = r"[^\W\d_]+"
+
+_COMMANDS = {"×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "π": "pi", "∞": "infty", "∪": "cup", "∩": "cap"}
+_COMMANDS |= {"±": "pm", "∓": "mp", "≤": "le", "⩽": "le", "≥": "ge", "⩾": "ge", "≠": "ne", "≈": "approx", "∈": "in"}
+_COMMANDS |= {"∅": "emptyset", "√": "sqrt", "∛": "sqrt[3]", "∜": "sqrt[4]", "ℝ": "mathbb{R}", "ℤ": "mathbb{Z}"}
+_SYMBOLS = DASHES | str.maketrans(
+    {symbol: f"\\{command} " for symbol, command in _COMMANDS.items()}
+    | {"°": r"^\circ ", "º": r"^\circ ", "℃": r"^\circ C", "℉": r"^\circ F", "⁄": "/", "∶": ":"}
+    | {"′": "'", "’": "'", "、": ",", "。": ".", "⟨": r"\langle ", "⟩": r"\rangle "}
 )
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in {
-        r"(?<!\\)\$|(?<!\\)\\[()]": "",  # maths delimiters
-        r"(?<=\d)(?:\\[,; ]|,\\!|\{,\}| )(?=\d{3}(?!\d))": "",  # thousands separators
-        r"\\[bB]igg?[lr]?(?![a-zA-Z])": "",
-        r"\\([lg]eq)slant": r"\\\1",
-        r"√(\d+)": r"\\sqrt{\1}",
-        r"(?<=\d)\^\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?\s*$": "",  # an ordinal
-        r"^\s*(?:\\left)?\\\{\s*[a-z]\s*(?:\||\\mid)([^|]*?)(?:\\right)?\\\}\s*$": r"\1",  # {x | x < 1} is x < 1
-    }.items()
-]
-_SCIENTIFIC = re.compile(r"(?<![\w.^])(\d+\.?\d*|\.\d+)[eE]([+-]?\d{1,4})(?![\w.^])")
-_MAY_BE_EULER = re.compile(r"(?!1e)\d+e[+-][1-9]\d*")
-_UNIT = r"\\(?:text|mathrm|mbox)\w*\{[^{}]*\}"
-_LAST_UNIT = re.compile(rf"{_UNIT}(?:\^\{{?\d\}}?)?\s*$")
-_INNER_UNIT = re.compile(rf"(?<=[\d}}])(?:\s|\\[ ,;])*{_UNIT}(?:[\s,]|\\[ ,;]|\\quad)*(?=-?\d|\\d?frac|\\sqrt)")
+_SYNONYMS = {"leq": "le", "leqslant": "le", "geq": "ge", "geqslant": "ge", "neq": "ne", "varnothing": "emptyset"}
+_SYNONYMS |= {"dfrac": "frac", "tfrac": "frac", "cfrac": "frac", "dbinom": "binom", "tbinom": "binom"}
+_SYNONYMS |= {"lbrace": "{", "rbrace": "}", "backslash": "setminus", "dots": "ldots", "cdots": "ldots"}
+_REPLACEMENTS = (
+    {f"\\{name}": f"\\{synonym}" for name, synonym in _SYNONYMS.items()}
+    | dict.fromkeys(r"$ \( \) \[ \] \! \left \right \middle \displaystyle \boxed \fbox".split(), "")
+    | {f"\\{size}{side}": "" for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r")}
+    | dict.fromkeys([*r"~ \, \; \: \quad \qquad \rm \bf".split(), "\\ "], " ")
+    | {r"\%": "%", r"\lt": "<", r"\gt": ">", r"\degree": r"^\circ", r"\textdegree": r"^\circ", r"\lor": " or "}
+    | {r"\textdollar": r"\$", r"\euro": "€", r"\pounds": "£", r"\&": "&"}
+)
+_TOKEN = re.compile(r"\\[a-zA-Z]+|\\.|[$~]")
+_FONT = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt)|mbox|boldsymbol|emph) ?\{([^{}]*)\}")
+_GROUPED = re.compile(rf"(?<![\d.^_])(?<!\d )[1-9]\d{{0,2}}(?:(?:{THOUSANDS_SEPARATOR}| )\d{{3}})+(?!\d| \d|/)")
+_COMMA_GROUPED = re.compile(r"(?<![\d.^_])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
 
 
-def readings(latex: str) -> list[str]:
-    """In LaTeX the e of 4.5e33 is Euler's number. Only where it might well be, as in 2e-1, are there two readings."""
-    latex = latex.translate(_SYMBOLS)
-    for pattern, replacement in _REWRITES:
-        latex = pattern.sub(replacement, latex)
-    latex = latex.strip()
-    powers = _SCIENTIFIC.sub(lambda match: f"{match[1]}\\times10^{{{int(match[2])}}}", latex)
-    doubtful = any(_MAY_BE_EULER.fullmatch(match[0]) for match in _SCIENTIFIC.finditer(latex))
-    return [powers, re.sub(r"(?<=\d)e(?=[+-])", " e ", latex)] if doubtful else [powers]
+def tidy(text: str) -> str:
+    text = " ".join(_without_unicode(_GROUPED.sub(_digits, text.strip())).split())
+    if text.count("$") == 1 and re.match(r"-?\$[\d.]", text):  # a price, and no delimiter
+        text = text.replace("$", r"\$")
+    if r"\begin" not in text:
+        text = re.sub(r"\\\\(?=[a-zA-Z]{2})", r"\\", text)  # escaped once too often
+    text = _TOKEN.sub(lambda token: _REPLACEMENTS.get(token[0], token[0]), text)
+    text = re.sub(r"\^ ?\{ ?\\circ ?\}", r"^\\circ ", text).replace("{,}", ",").replace("{:}", ":")
+    text = re.sub(r"\^\{?((?:\\prime ?)+)\}?", lambda primes: "'" * primes[1].count("prime"), text)
+    text = " ".join(_words_marked(text).split())
+    if not re.search(r"[(\[]|\\\{|\\langle", text):  # in brackets, as in (1,100), a comma parts two items
+        text = _COMMA_GROUPED.sub(_digits, text)
+    text = text.strip("*` ") or text
+    text = text if text.endswith("...") else text.rstrip(". ")
+    while text.startswith("{") and closing(text, 0) == len(text) - 1 and "," not in text:
+        text = text[1:-1].strip()
+    return text
 
 
-def listed(latex: str) -> str:
-    """`7 goats and 4 sheep` as `7, 4 sheep`. math-verify would take all that follows the 7 for its unit."""
-    return _INNER_UNIT.sub(", ", latex) if _LAST_UNIT.search(latex) else latex
+def plain(text: str) -> str:
+    """A tidy text without the marks of its words."""
+    return re.sub(r"\\text\{([^{}]*)\}", r"\1", text)
+
+
+def closing(text: str, start: int) -> int | None:
+    """Where the bracket that opens at `start` closes. Any kind closes any other, as in [0, 1)."""
+    depth = 0
+    for place in range(start, len(text)):
+        depth += (text[place] in "([{") - (text[place] in ")]}")
+        if depth == 0:
+            return place
+    return None
+
+
+def split(text: str, separator: str) -> list[str]:
+    """As `re.split`, but only outside brackets."""
+    parts, start, depth = [], 0, 0
+    for match in re.finditer(rf"(?P<opens>[(\[{{]|\\langle)|(?P<closes>[)\]}}]|\\rangle)|{separator}", text):
+        if match["opens"] or match["closes"]:
+            depth += 1 if match["opens"] else -1
+        elif depth == 0:
+            parts += [text[start : match.start()].strip(), *match.groups()[2:]]
+            start = match.end()
+    return [*parts, text[start:].strip()]
+
+
+def _digits(number: re.Match[str]) -> str:
+    return re.sub(r"\D", "", number[0])
+
+
+def _without_unicode(text: str) -> str:
+    """Powers, indices and fractions come first, since Unicode's own normal form turns 3² into 32."""
+    if text.isascii():
+        return text
+    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", lambda run: f"^{{{_normal(run[0])}}}", text)
+    text = re.sub("[₀-₉₊₋ₙ]+", lambda run: f"_{{{_normal(run[0])}}}", text)
+    text = re.sub(f"[{VULGAR_FRACTIONS}]", lambda sign: r"\frac{" + _normal(sign[0]).replace("⁄", "}{") + "}", text)
+    text = re.sub(r"([√∛∜]) ?(\d+(?:\.\d+)?)", r"\1{\2}", text)
+    text = re.sub("(?:\\d\u0305)+", lambda run: r"\overline{" + _digits(run) + "}", text)
+    return _normal(text.translate(_SYMBOLS)).translate(DASHES)
+
+
+def _normal(text: str) -> str:
+    return unicodedata.normalize("NFKC", text)
+
+
+def _words_marked(text: str) -> str:
+    """Fonts may be nested, so the innermost go first, and words are held between control characters meanwhile."""
+
+    def mark(word: re.Match[str]) -> str:
+        if word[0].lower() in ("and", "or"):
+            return f" {word[0]} "
+        return word[0] if word[0][0] in "\\\x02" else f"\x02{word[0]}\x03"
+
+    count = 1
+    while count:
+        text, count = _FONT.subn(lambda font: re.sub(rf"\\[a-zA-Z]+|\x02\w+\x03|{WORD}", mark, font[1]), text)
+    return text.replace("\x02", r"\text{").replace("\x03", "}")
