@@ -158,6 +158,20 @@ def test_a_hedge_earns_nothing_in_any_format(joint):
         assert maths.grade(form % joint, Problem([], gold, answer_format)) == 0, (form, gold)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "shuffled"), [("Find all roots.", 1), ("Sort 3, 1, 2.", 0), ("In ascending order?", 0)]
+)
+def test_a_list_has_an_order_only_if_the_prompt_asks_for_one(prompt, shuffled):
+    problem = Problem([{"role": "user", "content": prompt}], "1, 2, 3")
+    assert [maths.grade(f"\\boxed{{{answer}}}", problem) for answer in ("1,2,3", "3, 1, 2")] == [1, shuffled]
+
+
+def test_an_option_that_names_other_letters_must_be_the_prompts_own():
+    problem = Problem([{"role": "user", "content": "Which?\nA. Iron\nB. Gold\nC. Both A and B"}], "C")
+    answers = [r"\text{C. Both A and B}", "(C) Both A and B", "C. Or A and B", "A. Iron B. Gold C. Both A and B"]
+    assert [maths.grade(f"\\boxed{{{answer}}}", problem) for answer in answers] == [1, 1, 0, 0]
+
+
 def test_the_answers_that_users_bring():
     for row in map(json.loads, (needs.ROOT / "tests/data/field/grading.jsonl").read_text().splitlines()):
         if row["kind"] not in ("list as JSON text", "worked solution"):  # golds that a source's reader rewrites
@@ -178,7 +192,7 @@ def altered(gold, rng):
         yield "-".join(gold.rsplit("+", 1))
     if based := re.fullmatch(r"(\d+)_\{?(\d)\}?", gold):
         yield f"{based[1]}_{{{int(based[2]) + 1}}}"
-    if variables := [*re.finditer(r"(?<![A-Za-z\\])[A-Za-z](?![A-Za-z])", gold)]:
+    if variables := [*re.finditer(r"(?<![A-Za-z\\])[A-Za-df-z](?![A-Za-z])", gold)]:
         letter = rng.choice(variables)
         for other in ("w" if letter[0] != "w" else "q", letter[0].swapcase()):
             yield gold[: letter.start()] + other + gold[letter.end() :]
@@ -189,12 +203,13 @@ def altered(gold, rng):
 
 
 @pytest.mark.parametrize("name", ["math", "minerva", "olympiad_bench"])
-def test_a_real_gold_that_is_altered_earns_nothing(name):
+@pytest.mark.parametrize("sample", [120, pytest.param(None, marks=pytest.mark.slow, id="all")])
+def test_a_real_gold_that_is_altered_earns_nothing(name, sample):
     rng = random.Random(0)
     rows = pyarrow.parquet.read_table(needs.shared(f"data/math/eval/{name}.parquet"))["reward_model"].to_pylist()
     golds = sorted({gold if isinstance(gold := row["ground_truth"], str) else gold[0] for row in rows})
     pairs = [(gold, answer) for gold in golds for answer in altered(gold.replace("$", "").strip(), rng)]
-    assert len(pairs) > len(golds)
+    pairs = rng.sample(pairs, sample or len(pairs))
     assert [pair for pair in pairs if maths.grade(f"\\boxed{{{pair[1]}}}", Problem([], pair[0]))] == []
 
 

@@ -9,6 +9,7 @@ import unicodedata
 DASHES = str.maketrans(dict.fromkeys("−–—‐‑‒﹣－", "-"))
 VULGAR_FRACTIONS = "¼-¾⅐-⅞"
 THOUSANDS_SEPARATOR = r"(?:,\\! ?|\{,\}|\\[,; ]|[~\u00a0\u2009\u202f])"  # and a comma or a space, in some places
+GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"  # with at most one level of braces inside
 WORD = r"[^\W\d_]+"
 
 _COMMANDS = {"×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "π": "pi", "∞": "infty", "∪": "cup", "∩": "cap"}
@@ -24,14 +25,32 @@ _SYNONYMS |= {"dfrac": "frac", "tfrac": "frac", "cfrac": "frac", "dbinom": "bino
 _SYNONYMS |= {"lbrace": "{", "rbrace": "}", "backslash": "setminus", "dots": "ldots", "cdots": "ldots"}
 _REPLACEMENTS = (
     {f"\\{name}": f"\\{synonym}" for name, synonym in _SYNONYMS.items()}
-    | dict.fromkeys(r"$ \( \) \[ \] \! \left \right \middle \displaystyle \boxed \fbox".split(), "")
+    | dict.fromkeys(
+        [
+            r"$",
+            r"\(",
+            r"\)",
+            r"\[",
+            r"\]",
+            r"\!",
+            r"\left",
+            r"\right",
+            r"\middle",
+            r"\displaystyle",
+            r"\boxed",
+            r"\fbox",
+        ],
+        "",
+    )
     | {f"\\{size}{side}": "" for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r")}
-    | dict.fromkeys([*r"~ \, \; \: \quad \qquad \rm \bf".split(), "\\ "], " ")
+    | dict.fromkeys([*[r"~", r"\,", r"\;", r"\:", r"\quad", r"\qquad", r"\rm", r"\bf"], "\\ "], " ")
     | {r"\%": "%", r"\lt": "<", r"\gt": ">", r"\degree": r"^\circ", r"\textdegree": r"^\circ", r"\lor": " or "}
-    | {r"\textdollar": r"\$", r"\euro": "€", r"\pounds": "£", r"\&": "&"}
+    | {r"\textdollar": r"\$", r"\euro": "€", r"\pounds": "£", r"\&": "&", r"\_": "_"}
 )
 _TOKEN = re.compile(r"\\[a-zA-Z]+|\\.|[$~]")
-_FONT = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt)|mbox|boldsymbol|emph) ?\{([^{}]*)\}")
+_FONT = re.compile(
+    rf"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt)|mbox|boldsymbol|emph|underline) ?({GROUP})"
+)
 _GROUPED = re.compile(rf"(?<![\d.^_])(?<!\d )[1-9]\d{{0,2}}(?:(?:{THOUSANDS_SEPARATOR}| )\d{{3}})+(?!\d| \d|/)")
 _COMMA_GROUPED = re.compile(r"(?<![\d.^_])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
 
@@ -103,14 +122,14 @@ def _normal(text: str) -> str:
 
 
 def _words_marked(text: str) -> str:
-    """Fonts may be nested, so the innermost go first, and words are held between control characters meanwhile."""
+    """Fonts may be nested and take several passes, during which words are held between control characters."""
 
     def mark(word: re.Match[str]) -> str:
         if word[0].lower() in ("and", "or"):
             return f" {word[0]} "
         return word[0] if word[0][0] in "\\\x02" else f"\x02{word[0]}\x03"
 
-    count = 1
+    text, count = re.sub(r"\\(?:mathbf|mathit|boldsymbol) ?\{([A-Za-z])\}", r" \1", text), 1  # a variable
     while count:
-        text, count = _FONT.subn(lambda font: re.sub(rf"\\[a-zA-Z]+|\x02\w+\x03|{WORD}", mark, font[1]), text)
+        text, count = _FONT.subn(lambda font: re.sub(rf"\\[a-zA-Z]+|\x02\w+\x03|{WORD}", mark, font[1][1:-1]), text)
     return text.replace("\x02", r"\text{").replace("\x03", "}")

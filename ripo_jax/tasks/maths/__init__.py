@@ -1,5 +1,7 @@
 """The maths reward. It decides what kind of answer the gold is, and then compares by that kind's rule."""
 
+import re
+
 from ripo_jax.tasks import extraction, notation
 from ripo_jax.tasks.maths import choices, moments, numerals, structures, words
 from ripo_jax.tasks.problem import Problem
@@ -8,6 +10,10 @@ MAX_ANSWER = 2000  # characters. A longer answer or gold is compared as text, wh
 
 # Each reads an answer of its kind into a value that `==` compares, and gives None for any other.
 _READERS = (moments.date, moments.time_of_day)
+_ASKS_FOR_ORDER = re.compile(
+    r"(?i)\bsort(?:ed)?\b(?! of)|\b(?:ascending|descending|increasing|decreasing|reversed?|this|that) order\b"
+    r"|\b(?:smallest|least|lowest|largest|greatest|highest) to (?:smallest|least|lowest|largest|greatest|highest)\b"
+)
 
 
 def grade(response: str, problem: Problem) -> float | None:
@@ -20,7 +26,20 @@ def grade(response: str, problem: Problem) -> float | None:
         return 1.0
     if len(answer) > MAX_ANSWER:
         return 0.0
-    return float(any(_equal(notation.tidy(gold), notation.tidy(answer)) for gold in golds if len(gold) <= MAX_ANSWER))
+    prompt = "\n".join(str(message["content"]) for message in problem.messages if message["role"] == "user")
+    golds = [notation.tidy(gold) for gold in golds if len(gold) <= MAX_ANSWER]
+    return float(any(_answers(prompt, gold, notation.tidy(answer)) for gold in golds))
+
+
+def _answers(prompt: str, gold: str, answer: str) -> bool:
+    """The two things that only the prompt can tell: what the options are, and whether a list has an order."""
+    if choices.read(gold) and not choices.read(answer):
+        lines = [line for line in prompt.splitlines() if len(line) <= MAX_ANSWER]
+        answer = choices.quoted_letter(answer, lines) or answer
+    is_list = len(notation.split(gold, ",")) > 1 and "=" not in gold and not words.is_text(gold)
+    if is_list and gold != answer and _ASKS_FOR_ORDER.search(prompt):  # or copying the unsorted list would earn 1
+        gold = f"({gold})"
+    return _equal(gold, answer)
 
 
 def _equal(gold: str, answer: str) -> bool:
@@ -41,7 +60,7 @@ def _equal(gold: str, answer: str) -> bool:
 
 
 def _chosen(gold: choices.Choice, answer: str) -> bool:
-    """The letter decides. Where the gold has its option's text too, that will do alone, and must not be contradicted."""
+    """The letter decides. If the gold has its option's text, that will do alone, and must not be contradicted."""
     if not (given := choices.read(answer)):
         return _equal(gold.option, answer)
     return gold.letter == given.letter and (not gold.option or not given.option or _equal(gold.option, given.option))

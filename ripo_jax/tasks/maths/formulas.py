@@ -15,12 +15,11 @@ from latex2sympy2_extended import latex2sympy2
 from ripo_jax.tasks import notation
 
 # Written without a backslash, these are still no products of letters.
-NAMES = {*"pi sqrt sin cos tan cot sec csc arcsin arccos arctan sinh cosh tanh log ln exp alpha beta theta".split()}
-NAMES |= {"inf", "infinity", "infty"}
+NAMES = {"sin", "cos", "tan", "cot", "sec", "csc", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh"}
+NAMES |= {"sqrt", "log", "ln", "exp", "pi", "alpha", "beta", "theta", "inf", "infinity", "infty"}
 
-_GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
 _NUMBER_START = r"(?<![\w.^_}])"
-_DECIMAL = re.compile(r"([+-]?\d*\.\d+)(?: ?\\(?:times|cdot) ?10\^\{([+-]?\d{1,4})\})?")
+_DECIMAL = re.compile(r"([+-]?(?:\d*\.)?\d+)(?: ?\\(?:times|cdot) ?10\^\{([+-]?\d{1,4})\})?")
 _SCIENTIFIC = re.compile(r"(?<![\w.^])(\d+\.?\d*|\.\d+)[eE]([+-]?\d{1,4})(?![\w.^])")
 _MAY_BE_EULER = re.compile(r"(?!1e)\d+e[+-][1-9]\d*")
 # What the parser would drop or misread. Such a formula equals only the same text.
@@ -28,10 +27,12 @@ _MISREAD = re.compile(
     r"""' | !! | \^\{?T | (?<![\^_])\d\)?\ ?_  # primes, double factorials, transposes, bases
     | \\(?:p?mod|pm|mp|approx|in|int|partial)(?![a-z]) | \\frac\{d.*\}\{d\ ?[a-z]
     | (?<!_\{)(?<!_)\\text\{ | [^\x00-\u03ff]
-    | ^(?!.*[\\^_+=]).*[A-Za-z]{4}  # words, whose anagrams would be equal products
-    | (?<![\w\\])[A-Za-z]\d | ^[01][A-Za-z]{2} | (?<![\d.])0\d{3} | \.\d*\.  # codes, strings of digits, versions""",
+    | ^(?!.*[\\^_+=]).*[A-Za-z]\ ?\d | (?<![\d.])0\d{3} | \.\d*\.  # codes, strings of digits, versions""",
     re.VERBOSE,
 )
+# Letters whose order counts, so that they are no product: words, and the corners of a figure.
+_WORDS = re.compile(r"(?!abcd|wxyz)[A-Za-z]{4}|\b[A-Za-z][aeiou][a-z]\b")
+_NO_WORDS = re.compile(rf"\\(?:begin|end)(?:\{{\w*\}})+|\\(?!angle|triangle)[a-zA-Z]+|_{notation.GROUP}")
 
 # It warns that its own time limit is off. That limit uses signals; the workers' limit kills the process instead.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -54,8 +55,10 @@ def proportional(gold: str, answer: str, positive: bool) -> bool:
 
 
 def near(exact: str, approximation: str) -> bool:
-    """Within 5%, as what follows ≈ should be."""
-    return _holds(lambda a, b: abs(a - b) <= abs(a) / 20, _readings(exact)[0], _readings(approximation)[0])
+    """Whether the second is a decimal that is off by less than one in its last place, as what follows ≈ should be."""
+    if (number := _decimal(latex := _readings(approximation)[0])) is None:
+        return False
+    return _holds(lambda a, b: abs(a - b) < sympy.Integer(10) ** number.exponent, _readings(exact)[0], latex)
 
 
 def is_constant(text: str) -> bool:
@@ -65,6 +68,8 @@ def is_constant(text: str) -> bool:
 def _equal(gold: str, answer: str) -> bool:
     if _squeezed(gold) == _squeezed(answer):
         return bool(gold)
+    if gold.isalpha() and answer.isalpha():  # `on` is not `no`
+        return False
     return _rounds(gold, answer) or _rounds(answer, gold) or _is_float_of(gold, answer) or _holds(_same, gold, answer)
 
 
@@ -108,12 +113,14 @@ def _apart(difference: Any) -> bool:
 
 def _rounds(rounded: str, exact: str) -> bool:
     """Whether the first is a decimal of six places and four digits, or more, that the second rounds to."""
-    if not (match := _DECIMAL.fullmatch(rounded)):
+    if (number := _decimal(rounded)) is None or int(number.exponent) > -6 or len(number.digits) < 4:
         return False
-    _, digits, exponent = decimal.Decimal(f"{match[1]}e{match[2] or 0}").as_tuple()
-    if int(exponent) > -6 or len(digits) < 4:
-        return False
-    return _holds(lambda a, b: abs(a - b) <= sympy.Integer(10) ** exponent / 2, rounded, exact)
+    return _holds(lambda a, b: abs(a - b) <= sympy.Integer(10) ** number.exponent / 2, rounded, exact)
+
+
+def _decimal(latex: str) -> decimal.DecimalTuple | None:
+    match = _DECIMAL.fullmatch(latex)
+    return decimal.Decimal(f"{match[1]}e{match[2] or 0}").as_tuple() if match else None
 
 
 def _is_float_of(gold: str, answer: str) -> bool:
@@ -145,7 +152,7 @@ def _latex(text: str) -> str:
     text = re.sub(r"\^ ?(-?\d+(?:\.\d+)?)(?!\\frac)", r"^{\1}", text)
     text = re.sub(r"(\\sqrt(?:\[\d+\])?) ?(\d+|\w|\\pi)", r"\1{\2}", text)
     text = re.sub(r"\\frac ?(\w|\\[a-z]+)", r"\\frac{\1}", text)
-    text = re.sub(rf"\\frac ?({_GROUP}) ?(\w|\\[a-z]+)", r"\\frac\1{\2}", text)
+    text = re.sub(rf"\\frac ?({notation.GROUP}) ?(\w|\\[a-z]+)", r"\\frac\1{\2}", text)
     text = re.sub(r"\\frac \{", r"\\frac{", text).replace("} {", "}{")
     text = re.sub(r"\\dot ?\{?(\d)\}?(?:(\d*)\\dot ?\{?(\d)\}?)?", r"\\overline{\1\2\3}", text)
     text = re.sub(r"(?<![\d.])(\d*)\.(\d*) ?(?:\\(?:overline|bar) ?\{?(\d+)\}?|\((\d+)\)$)", _repeating, text)
@@ -187,7 +194,9 @@ def _parse(latex: str) -> Any:
     """None if it cannot be read, or not without loss."""
     if re.fullmatch(r"-?(?:0|[1-9]\d*)(?:\.\d+)?", latex):  # most answers, and the parser is slow
         return sympy.Rational(*decimal.Decimal(latex).as_integer_ratio())
-    if _MISREAD.search(latex):
+    if _MISREAD.search(latex) or _WORDS.search(_NO_WORDS.sub(" ", latex)):
+        return None
+    if notation.closing(f"({latex})", 0) != len(latex) + 1:  # the parser would be slow to find that out
         return None
     latex = re.sub(r"\\[a-zA-Z]+|d", lambda token: "{d}" if token[0] == "d" else token[0], latex)  # no differential
     config = latex2sympy2.ConversionConfig(lowercase_symbols=False)

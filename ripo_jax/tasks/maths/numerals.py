@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ripo_jax.tasks import notation
 
-_NAMES = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen".split()
-_BASES = {name: base for base, name in enumerate(_NAMES, 2)} | {str(base): base for base in range(2, 37)}
+_NAMES = "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_BASES = {name: base for base, name in enumerate(_NAMES.split(), 2)} | {str(base): base for base in range(2, 37)}
 _BASES |= {"0b": 2, "0o": 8, "0x": 16}
 _DIGITS = r"\(?(?P<digits>-?[0-9A-Za-z]+(?:\.[0-9A-Za-z]+)?)\)?"
 _FORMS = [

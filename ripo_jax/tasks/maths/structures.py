@@ -49,14 +49,19 @@ def _same_items(gold: str, answer: str) -> bool:
     wanted, given = _items(gold), _items(answer)
     if wanted == Items("list", [gold]) and given == Items("list", [answer]):
         return _same_statement(gold, answer)
-    if len(wanted.items) == 1 and given.form == "list" and _OR.search(answer):  # 1/2 or 0.5 is no hedge
+    if (
+        len(wanted.items) == 1 < len(given.items) and given.form == "list" and _OR.search(answer)
+    ):  # 1/2 or 0.5 is no hedge
         return all(_same_items(gold, item) for item in given.items)
     for single, several in ((wanted, given), (given, wanted)):  # the tuple of x=1, y=2 may have a name: (x, y) = (1, 2)
         if len(single.items) == 1 < len(several.items) and single.form == "list":
             name, value = _named(single.items[0])
+            if "=" in value or (name.startswith("(") and _variables(several) not in ([], name[1:-1].split(","))):
+                return False
             return bool(name) and (_same_items(value, answer) if single is wanted else _same_items(gold, value))
-    forms = {wanted.form, given.form}
-    if forms <= {"list", "set"}:
+    if _variables(given) and _OR.search(answer) and not _OR.search(gold):  # x=5 or y=2 says less than both
+        return False
+    if {wanted.form, given.form} <= {"list", "set"}:
         in_order = _variables(wanted) and not _variables(given)  # 2, 5 does not say that x=5, y=2
         return (_in_order if in_order else _paired)(wanted.items, given.items, _same_items)
     return (
@@ -175,6 +180,8 @@ def _same_value(gold: str, answer: str) -> bool:
 def _same_quantity(gold: str, answer: str) -> bool:
     wanted = units.read(gold)
     given = units.read(answer, wanted.unit)
+    if not wanted.unit and re.search(r"\d [A-Za-z]", gold):  # 5 m is a length if the answer says metres
+        wanted = units.read(gold, given.unit)
     if not units.agree(wanted.unit, given.unit):
         return False
     if formulas.equal(wanted.value, given.value):

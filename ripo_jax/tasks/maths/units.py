@@ -2,6 +2,7 @@
 
 import collections
 import re
+import string
 from typing import NamedTuple
 
 from ripo_jax.tasks import notation
@@ -33,7 +34,7 @@ _NO_UNITS = re.compile(
     |least|most|than|above|below|over|under|plus|minus|negative|factorial|root|repeating|recurring|base|mod|modulo
     |zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:thir|four|fif|six|seven|eigh|nine)teen
     |(?:twen|thir|for|fif|six|seven|eigh|nine)ty|half|halve|third|(?:four|fif|six|seven|eigh|nin|ten)th
-    |(?:dozen|hundred|thousand|\w*illion)(?:th)?|mn|bn|mil|bce?)s?|.*[或不零一二三四五六七八九十百千万亿].*""",
+    |(?:dozen|hundred|thousand|\w*illion)(?:th)?|mn|bn|mil|permille|bce?)s?|.*[或不零一二三四五六七八九十百千万亿].*""",
     re.VERBOSE,
 )
 
@@ -41,6 +42,7 @@ _CURRENCY = re.compile(r"(-?) ?(\\\$|[€£¥₹]) ?(.+)")
 _ORDINAL = re.compile(
     r"(?<=\d)(?:\^\{(?:\\text\{)?(?:st|nd|rd|th)\}?\}|\^?\\text\{(?:st|nd|rd|th)\}|st|nd|rd|th)(?= |$)"
 )
+_FRACTION = re.compile(r"\\frac\{ ?(\\text\{\w+\}) ?\}\{ ?(\\text\{\w+\}(?:\^\d|\^\{\d\})?) ?\}$")
 _START = re.compile(rf"\\text\{{|\^\\circ|\\mu\b|\\Omega\b|[%¢€£]|(?<![^\W\d]|\\){notation.WORD}")
 _PART = re.compile(
     rf" ?(?:(?P<word>{notation.WORD}|[%¢€£$¥₹])|\^\{{?(?P<power>-?\d)\}}?|(?P<per>/)|\\cdot|[.()*']|-(?=\w))"
@@ -54,7 +56,7 @@ class Quantity(NamedTuple):
 
 def read(text: str, expected: Unit = NONE) -> Quantity:
     """The t of 5t is a variable. Single letters are a unit only in a text font, or where that unit is `expected`."""
-    text, currency = _ORDINAL.sub("", text), ""
+    text, currency = _FRACTION.sub(r"\1/\2", _ORDINAL.sub("", text)), ""
     if priced := _CURRENCY.fullmatch(text):
         text, currency = priced[1] + priced[3], priced[2][-1]
     for start in _START.finditer(text, 1):
@@ -63,7 +65,7 @@ def read(text: str, expected: Unit = NONE) -> Quantity:
             continue
         scale, rest = _scale(_spelt_out(tail))
         unit = _unit(rest)
-        if unit is not None and (scale > 1 or (unit and unit == expected) or _is_marked(text[len(value) :])):
+        if unit is not None and (scale > 1 or (unit and unit == expected) or _is_marked(value, text[len(value) :])):
             return Quantity(value if scale == 1 else rf"({value})\cdot {scale}", _unit(currency) or unit)
     return Quantity(text, _unit(currency) or NONE)
 
@@ -85,22 +87,19 @@ def _may_have_unit(value: str, tail: str) -> bool:
     return bool(re.search(ends, value)) and not opened and not has_words
 
 
-def _is_marked(tail: str) -> bool:
-    """Whether it can only be a unit, and no product of variables."""
-    if re.match(r"[ (]*(?:\\text|\^\\circ|\\mu \\text|%|[^\x00-\u03ff]|[¢£])|\s+[a-z]+/(?:s|h)\b", tail):
+def _is_marked(value: str, tail: str) -> bool:
+    """Whether what follows the value can only be a unit, and no product of variables."""
+    if re.match(r"[ (]*(?:\\text|\^\\circ|\\mu ?\\text|\\Omega|%|[^\x00-\u03ff]|[¢£])|\s+[a-z]+/(?:s|h)\b", tail):
         return True
-    word = re.search(notation.WORD, tail)
-    if not word or len(word[0]) == 1 or "\\" in tail[: word.start()]:
+    match = re.match(rf"[ (]*({notation.WORD})", tail)
+    if not match or re.search(r"(?<![\d\\a-z])[A-Za-z]|.\+", value):  # beside variables, letters are variables
         return False
-    known = _name(word[0]) in _NAMES.values() or word[0] in _ABBREVIATIONS | _POWERS_BEFORE
-    if tail.startswith(" "):
-        return (
-            known
-            or word[0] in _UNLIKE_PRODUCTS
-            or len(word[0]) > 3
-            or bool(re.fullmatch(r"[^aeiou][aeiou][^aeiou]", word[0]))
-        )
-    return word[0] in _UNLIKE_PRODUCTS or (known and len(word[0]) > 2)
+    word, is_apart = match[1], tail.startswith(" ")
+    is_known = _name(word) in _NAMES.values() or word in _ABBREVIATIONS | _POWERS_BEFORE
+    if len(word) <= 2:
+        return word in _UNLIKE_PRODUCTS or (len(word) == 2 and is_known and is_apart and value[-1].isdigit())
+    is_word = word not in string.ascii_lowercase and (len(word) > 3 or word[1] in "aeiou")
+    return is_known or (is_apart and is_word)
 
 
 def _spelt_out(tail: str) -> str:

@@ -10,7 +10,7 @@ _VERDICTS = {"yes", "no", "true", "false"}
 _CODE = re.compile(
     r"""\d+(?:[\ ]\d+)+  # 1 2 3
     | \d+(?:-\d+)+ | \d+(?:[./]\d+){2,}  # 555-1234, 1.2.3
-    | (?!0[2-9]\d$|01[2-9]$)0\d+  # 0110, but not AIME's way to write 25
+    | (?!0[2-9]\d$|01[2-9]$)0\d+  # 0110, but not 025, which is AIME's way to write 25
     | [01][A-Z][0-9A-Z]*  # 1F, which nobody writes for a product
     | (?![\d.]+[eE]\d+$)(?=.*[A-Za-z]\d)[0-9A-Za-z]+  # H2O, but not 4e5""",
     re.VERBOSE,
@@ -22,7 +22,8 @@ def is_text(gold: str) -> bool:
     runs = re.findall(notation.WORD, text)
     if runs and all(run.lower() in formulas.NAMES or len(run) == 1 for run in runs) and max(map(len, runs)) > 1:
         return False  # pi, sin x
-    if _CODE.fullmatch(text):
+    items = [] if re.search(r"[\\^_+=]", text) else re.split(" ?[,;] ?", text)
+    if any(_CODE.fullmatch(item) or (item.isalpha() and len(item) > 2) for item in items):
         return True
     # Hyphens and brackets are signs of a formula, as in ad-bc, unless there are real words beside them.
     is_prose = any(len(run) > 3 for run in runs) or r"\text" in gold or "'" in text
