@@ -74,6 +74,6 @@ def test_a_flag_can_set_an_own_objective_s_parameter_to_none(tmp_path):
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda values: values.copy_and_resolve_references()])
 def test_a_copy_of_a_config_brings_a_clip_s_widths_too(copied):
-    values = copied(config.base("grpo"))
+    values = copied(config_files.recipe("quickstart", "grpo"))
     values.objective.clip = "dapo"
-    assert values.objective.eps_high == 0.28
+    assert config.check(values).objective["eps_high"] == 0.28

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from ripo_jax.errors import UserError
 from ripo_jax.tasks import golds
-from ripo_jax.tasks.columns import Columns, decoded, get, text
+from ripo_jax.tasks.columns import Columns, decoded, fold, get, text
 
 _log = logging.getLogger(__name__)
 Way = Literal["label", "text", "from 0", "from 1"]  # in which a source's golds name an option
@@ -86,11 +86,13 @@ def way_of(rows: Iterable[tuple[str, Options, Any]]) -> Way:
     return ways[0]
 
 
-def _from_single_columns(columns: Columns) -> list[str | None] | None:
-    """Bare letters must be capitals and reach D, since `a`, `b` and `c` often name a problem's numbers."""
-    if columns.keys() >= set("ABCD"):
-        return [text(columns.get(letter)) or None for letter in _SINGLE]
-    for prefix in _PREFIXES:
-        if get(columns, f"{prefix}a") is not None:
-            return [text(get(columns, prefix + letter)) or None for letter in _SINGLE]
+def _from_single_columns(columns: Columns) -> list[str] | None:
+    """`a`, `b` and `c` also name a problem's numbers. So bare letters must reach D, and be capitals or the answer."""
+    names = set(map(fold, columns))
+    is_answer = fold(text(get(columns, "answer", *GOLD_NAMES))) in set(_SINGLE.lower()) & names
+    are_bare = columns.keys() >= set("ABCD") or (is_answer and names >= set("abcd"))
+    for prefix in ("", *_PREFIXES) if are_bare else _PREFIXES:
+        if f"{prefix}a" in names:
+            cells = [text(get(columns, prefix + letter)) for letter in _SINGLE]
+            return cells[: max((i + 1 for i, cell in enumerate(cells) if cell), default=0)]
     return None
