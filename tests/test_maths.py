@@ -86,12 +86,17 @@ from ripo_jax.tasks.problem import MAX_RESPONSE, AnswerFormat, Problem
         ("last_number", "It is .5", "1/2", 1),
         ("last_number", "none", "42", None),
         ("boxed", r"$\boxed{1}$ and $\boxed{2}$", "2, 1", 1),
-        ("boxed", r"\boxed{2} \boxed{2}", "2", 1),
+        ("boxed", r"\boxed{} \boxed{2} \boxed{2}", "2", 1),
         ("boxed", "\\boxed{1}\n\n\\boxed{2}", "2", 1),
         ("boxed", r"\boxed{\boxed{2}}", "2", 1),
         ("answer_line", r"Answer: it is $\boxed{34}$ apples", "34", 1),
         ("answer_line", r"Answer: 33 or $\boxed{34}$", "34", 0),
         ("answer_line", r"Answer: $$34$$ or 35", "34", 0),
+        ("answer_line", r"Answer: 33 and $\boxed{34}$", "34", 0),
+        ("answer_line", r"Answer: $\boxed{34}$, maybe 35", "34", 0),
+        ("answer_line", r"Answer: it is $\boxed{7{,}250}$", "7250", 1),
+        ("answer_line", r"Answer: they are $\boxed{\frac{1}{2}, 3}$", "3, 0.5", 1),
+        ("answer_line", r"Answer: so $\boxed{1 \text{ or } 2}$", "1, 2", 1),
         ("answer_line", "Answer: **C**. iron", "C", 1),
         ("answer_line", "Answer: $18.", "18 dollars", 1),
         ("answer_line", "Answer: 7 p.m.", "19:00", 1),
@@ -142,7 +147,7 @@ def cases():
             yield pytest.param(gold, *([*filter(None, answers.split(" ¦ "))] for answers in (right, wrong)), id=gold)
 
 
-@pytest.mark.parametrize(("gold", "right", "wrong"), cases())
+@pytest.mark.parametrize(("gold", "right", "wrong"), list(cases()))
 def test_each_kind_of_gold_has_its_rule(gold, right, wrong):
     for answer_format, form in [("boxed", "So $\\boxed{%s}$."), ("answer_line", "So.\nAnswer: %s")]:
         problem = Problem([], gold, answer_format)

@@ -13,6 +13,7 @@ _TEXT_MARKER = re.compile(r"(?i)\\text\w*\{\s*(?:final )?answer\s*:\s*\}")
 _DISPLAY_OR_LINE = re.compile(r"\s*(?:\\\[(.*?)\\\]|\$\$(.*?)\$\$|([^\n]*))", re.DOTALL)
 _FILLER = re.compile(r"\\(?:text\w*|q?quad|[() ,;])|[ ${}*]")
 _OR = re.compile(r"(?i),?(?:or(?:maybe|perhaps|possibly|else)?|或者?)")
+_SECOND_VALUE = re.compile(r"\bor\b|\d[$ ]*(?:,|and)[$ ]*\\boxed|\}[$ ]*(?:,|and)[a-z$ ]{0,12}-?\d")
 
 _SEPARATOR = re.compile(rf"{notation.THOUSANDS_SEPARATOR}|,")
 _SPACE = r"(?:[ ~]|\\[ ,;]){0,3}"
@@ -54,7 +55,7 @@ def _last_box(text: str) -> str:
         gap = _FILLER.sub("", text[end + 1 : later.start()])
         if not (_OR.fullmatch(gap) or gap in ("", ",", ";", "/", "and", ",and")):
             break
-        if (content := text[box.end() : end].strip()) != last:
+        if (content := text[box.end() : end].strip()) not in ("", last):
             parts += [" or " if _OR.fullmatch(gap) else ", ", content]
     return _TEXT_MARKER.sub("", "".join(reversed(parts))).strip()
 
@@ -66,11 +67,12 @@ def _answer_line(text: str) -> str:
     line = "".join(match.groups("")).partition("<|")[0]  # a base model may write a chat token that is no stop token
     if _closing(line + "}", 0, len(line) + 1) != len(line):  # a box is left open, or the marker is inside one
         return _last_box(line if _BOX.search(line) else text)
-    rest = text[match.end() :].partition("\n")[0]
-    if re.search(r"\bor\b", line + rest):  # what stands outside a box or a formula is part of the hedge
-        line += rest.partition("<|")[0]
+    whole = line + text[match.end() :].partition("\n")[0].partition("<|")[0]  # a formula may not end the line
+    box = _last_box(line)
+    if _SECOND_VALUE.search(whole.replace(f"{{{box}}}", "{}")):  # what stands outside the box is part of a hedge
+        line = whole
     elif _BOX.search(line):
-        return _last_box(line)
+        return box
     line = line.strip()
     return line if line.endswith("...") else line.rstrip(" .。*")
 

@@ -25,23 +25,8 @@ _SYNONYMS |= {"dfrac": "frac", "tfrac": "frac", "cfrac": "frac", "dbinom": "bino
 _SYNONYMS |= {"lbrace": "{", "rbrace": "}", "backslash": "setminus", "dots": "ldots", "cdots": "ldots"}
 _REPLACEMENTS = (
     {f"\\{name}": f"\\{synonym}" for name, synonym in _SYNONYMS.items()}
-    | dict.fromkeys(
-        [
-            r"$",
-            r"\(",
-            r"\)",
-            r"\[",
-            r"\]",
-            r"\!",
-            r"\left",
-            r"\right",
-            r"\middle",
-            r"\displaystyle",
-            r"\boxed",
-            r"\fbox",
-        ],
-        "",
-    )
+    | dict.fromkeys(["$", r"\(", r"\)", r"\[", r"\]", r"\!", r"\displaystyle", r"\boxed", r"\fbox"], "")
+    | dict.fromkeys([r"\left", r"\middle", r"\right"], "")
     | {f"\\{size}{side}": "" for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r")}
     | dict.fromkeys([*[r"~", r"\,", r"\;", r"\:", r"\quad", r"\qquad", r"\rm", r"\bf"], "\\ "], " ")
     | {r"\%": "%", r"\lt": "<", r"\gt": ">", r"\degree": r"^\circ", r"\textdegree": r"^\circ", r"\lor": " or "}
