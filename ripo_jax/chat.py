@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -82,15 +83,16 @@ class ChatTemplate:
 
     @functools.cached_property
     def seams(self) -> Seams | None:
-        """Learnt from a made-up conversation. None if the template refuses it, or leaves a turn out."""
-        try:
-            whole, answered = self._render(_PROBE, False, {}), self._render(_PROBE[:2], False, {})
-            asked = self._render(_PROBE[:1], True, {})
-        except UserError:
-            return None
-        if len(parts := whole.split(_BLANK)) != len(_PROBE) + 1:
-            return None
-        return Seams(parts[0], parts[1], parts[2], answered.rpartition(_BLANK)[2], asked.rpartition(_BLANK)[2])
+        """Learnt from a made-up conversation, which some templates want with a system turn, or of one exchange."""
+        for system, turns in itertools.product(([], [{"role": "system", "content": "."}]), (_PROBE, _PROBE[:2])):
+            try:
+                whole, answered = (self._render(system + own, False, {}) for own in (turns, _PROBE[:2]))
+                asked = self._render(system + _PROBE[:1], True, {})
+            except UserError:
+                continue
+            if len(parts := whole.split(_BLANK)) == len(turns) + 1:
+                return Seams(parts[0], parts[1], parts[2], answered.rpartition(_BLANK)[2], asked.rpartition(_BLANK)[2])
+        return None
 
     def _preamble(self, arguments: Mapping[str, Any]) -> tuple[str, str]:
         """What the template writes ahead of the first user turn, and the part of that (BOS) which is no system turn.

@@ -41,6 +41,8 @@ class ModelFiles:
             with _explained(f"model.path={path} is not a folder, and the Hugging Face Hub did not supply it"):
                 self.revision = _revision(path, revision)
         self.adapter = self.json(_ADAPTER) if with_adapter else {}  # its settings
+        if with_adapter and self._local and not self.adapter and any(self._folder.glob("adapter_model.*")):
+            raise UserError(f"{path} has an adapter's weights, but no settings for them in {_ADAPTER}.")
         if self.adapter and not (self._own(_INDEX) or self._own(_WEIGHTS)):
             self.base = self._base()
 

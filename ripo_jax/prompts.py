@@ -128,4 +128,6 @@ def _report_templated(name: str, problems: list[Problem], texts: list[str]) -> N
             "%s: %d prompts are in the model's chat format, and get no instruction or system turn.", name, sum(whole)
         )
     if foreign := sum(not own and bool(_CHAT_FORMAT.match(p.prompt)) for p, own in zip(problems, whole, strict=True)):
-        _log.warning("%s: %d prompts seem to be in another model's chat format, which is read as text.", name, foreign)
+        _log.warning(
+            "%s: %d prompts look templated, but are no whole prompt for this model, and stay text.", name, foreign
+        )

@@ -63,16 +63,16 @@ class Tokenizer:
 
     def is_templated(self, text: str) -> bool:
         """Whether it is a whole prompt in this model's chat format: a user's turn, and then the assistant's cue."""
-        seams, text = self._seams, text.strip()
-        opening, begins_marked = seams.user_opening.strip(), bool(self._control.match(text))
+        seams, text = chat.Seams(*map(_squeezed, self._seams)), _squeezed(text)
+        opening, begins_marked = seams.user_opening, bool(self._control.match(text))
         if not opening:  # the format has no turns
-            return begins_marked and text.endswith(seams.cue.strip())
-        cue = os.path.commonprefix([seams.cue, seams.before_answer]).strip()
+            return begins_marked and text.endswith(seams.cue)
+        cue = os.path.commonprefix([seams.cue, seams.before_answer])
         system, _, turns = text.partition(opening)
-        if not cue or cue not in turns:
+        if not cue or cue not in turns or self._control.search(turns.rpartition(cue)[2]):
             return False
         if not self._control.search(opening + cue):  # plain words, which a prompt may also quote
-            return text.removesuffix("<think>").rstrip().endswith(cue) or text.endswith("<think>")
+            return text.endswith((cue, "<think>"))
         return begins_marked or not system or self._has_bare_system_turn()
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -138,3 +138,7 @@ def _template_sources(files: ModelFiles, settings: dict[str, Any]) -> dict[str, 
 
 def _spelling(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -76,6 +76,7 @@ def test_an_adapted_embedding_and_a_saved_head(tmp_path):
         (TENSORS, {"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         (TENSORS, {"a_later_variant": {"on": 1}}, "a_later_variant"),
         (TENSORS, {"base_model_name_or_path": None}, "base_model_name_or_path .* is empty"),
+        ({}, {}, "holds no tensors"),
         (factors(Q, 32, 48), {}, "do not fit this model's shape"),
         (factors(Q.replace("0", "7"), 32, 32), {}, "has no model.layers.7"),
         (factors("lm_head", 24, 32), {}, "embedding and head are one matrix"),
@@ -86,6 +87,12 @@ def test_an_adapted_embedding_and_a_saved_head(tmp_path):
 def test_one_that_cannot_be_applied_is_refused(tensors, settings, message, model_dir, tmp_path):
     with pytest.raises(UserError, match=message):
         tiny.load(write_adapter(tmp_path / "tuned", model_dir, tensors, **settings))
+
+
+def test_its_weights_are_not_passed_over_for_want_of_settings(tmp_path):
+    (write_adapter(tiny.write_model(tmp_path), "") / "adapter_config.json").unlink()
+    with pytest.raises(UserError, match="no settings for them"):
+        tiny.load(tmp_path)
 
 
 def test_its_own_template_comes_before_the_base_s(tmp_path):

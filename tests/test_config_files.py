@@ -76,4 +76,4 @@ def test_a_flag_can_set_an_own_objective_s_parameter_to_none(tmp_path):
 def test_a_copy_of_a_config_brings_a_clip_s_widths_too(copied):
     values = copied(config_files.recipe("quickstart", "grpo"))
     values.objective.clip = "dapo"
-    assert config.check(values).objective["eps_high"] == 0.28
+    assert config.check(values) == config_files.load("quickstart:grpo", {"objective.clip": "dapo"})

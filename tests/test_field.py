@@ -14,6 +14,7 @@ from ripo_jax.tasks import flaws, sources
 from ripo_jax.tasks.grading import Grader, Reward
 
 OWN = "own.py:reward"
+OPTIONS = ["21", "27", "29", "33"]
 
 
 def field(name, **options):
@@ -50,7 +51,7 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("name", ["grading.jsonl", "programs.jsonl"])
 def test_grade_gives_the_expected_rewards(name, capsys):
-    file, flags = needs.shared(f"field/{name}"), []
+    file, flags = needs.ROOT / "tests/data/field" / name, []
     if name == "programs.jsonl":
         needs.bubblewrap()
         flags = ["--config.task.reward=code"]
@@ -131,6 +132,10 @@ def test_skywork_s_tests_pass_right_programs_alone(load):
         (["easy/train.jsonl", "hard/train.jsonl"], ":hard/train", [1]),
         (["easy/train.jsonl", "hard/train.parquet", "hard/test.jsonl"], "/**/*", [0, 1]),
         (["train.jsonl", "val.jsonl"], "/*.jsonl:val", [1]),
+        (["train1.jsonl", "train2.jsonl", "test1.jsonl"], "/*", [0, 1]),
+        (["trainset.jsonl", "testset.jsonl"], "", [0]),
+        (["algebra.jsonl", "heldout.jsonl"], "", "no files for the split 'train'"),
+        (["train-00000-of-00003.jsonl", "train-00002-of-00003.jsonl"], "", "has 2 of the 3 files of train"),
         (["set[1].jsonl"], "/set[1].jsonl", [0]),
         (["easy/train.jsonl", "hard/train.jsonl"], "", "several sets of files"),
         (["dev.jsonl", "test.jsonl"], "", "no files for the split 'train'"),
@@ -172,6 +177,11 @@ def test_a_folder_of_links_as_in_the_hub_s_cache(tmp_path, monkeypatch):
         (r"The roots are $\boxed{2}$ and $\boxed{3}$.", "2, 3"),
         (r"First $\boxed{4}$, and adding five gives \boxed{9}. So it is \boxed{9}.", "9"),
         ("#### Step 1\nAdd.\n#### Step 2\nIt is \\boxed{9}.", "9"),
+        (r"So $x=\boxed{2}$, $y=\boxed{\frac{1}{3}}$.", r"x=2, y=\frac{1}{3}"),
+        (r"It is $(\boxed{2},\boxed{3})$.", "(2, 3)"),
+        (r"So $\boxed 5$.", "5"),
+        ("So the answer is 5 because 2+3=5.\nCheck: the answer is right.", "5"),
+        ("meet me at the old bridge at noon tomorrow", "meet me at the old bridge at noon tomorrow"),
         ("No solution.", "No solution."),
         ("The Lord of the Rings", "The Lord of the Rings"),
         ("by is it of so the to was we", "by is it of so the to was we"),
@@ -179,7 +189,7 @@ def test_a_folder_of_links_as_in_the_hub_s_cache(tmp_path, monkeypatch):
     ],
 )
 def test_a_gold(cell, gold, load):
-    assert answers(load({"prompt": "Sort: we was to the so of it is by", "answer": cell})) == [gold]
+    assert answers(load({"prompt": "Take: we was to the so of it is by", "answer": cell})) == [gold]
 
 
 @pytest.mark.parametrize(
@@ -194,6 +204,10 @@ def test_a_gold(cell, gold, load):
         ("solution", "Add both numbers together", flaws.PROSE),
         ("solution", "The answer is left to the reader as an exercise.", flaws.PROSE),
         ("solution", "由题意可知两数之和必为偶数", flaws.PROSE),
+        ("solution", "So $2x=10$, $x=5$", flaws.PROSE),
+        ("solution", r"The least is $\boxed{2}$ and the greatest is $\boxed{3}$.", flaws.SEVERAL),
+        ("solution", "(a) $\\boxed{2}$\n(b) $\\boxed{3}$", flaws.SEVERAL),
+        ("answer", r"\text{proof}", flaws.PLACEHOLDER),
         ("answer", "[]", flaws.EMPTY),
     ],
 )
@@ -212,6 +226,30 @@ def test_a_known_benchmark_keeps_all_its_problems(tmp_path, monkeypatch):
     assert answers(sources.load("math500")) == ["proof", "See the figure."]
 
 
+def test_a_short_solution_is_its_own_answer(load):
+    cells = ["No solution.", "All real numbers.", "5 square units.", "f(x) = x for all real x"]
+    assert answers(load(*({"prompt": "Which?", "solution": cell} for cell in cells))) == cells
+
+
+def test_a_list_as_text_is_one_answer_if_the_prompt_asks_for_a_list(load):
+    source = load(*({"prompt": prompt, "answer": '["a", "b"]'} for prompt in ("Sort b, a.", "Name a letter.")))
+    assert (answers(source), counts(source.doubtful)) == (['["a", "b"]', ["a", "b"]], {flaws.ALTERNATIVES: 1})
+
+
+def test_a_trusted_source_keeps_what_would_be_refused(load):
+    rows = [
+        {"answer": '{"a": 1}'},
+        {"answer": "1", "chat_template_kwargs": "none"},
+        {"answer": "9", "options": OPTIONS},
+    ]
+    assert answers(load(*({"prompt": "Which?"} | row for row in rows), trusted=True)) == ['{"a": 1}', "1", "9"]
+
+
+def test_a_few_golds_that_name_no_option_are_dropped(load):
+    source = load(*({"question": f"Is {i}?", "choices": OPTIONS, "answer": i % 4 if i else -1} for i in range(21)))
+    assert (answers(source), counts(source.dropped)) == (list("BCDA" * 5), {flaws.NO_OPTION: 1})
+
+
 def test_an_own_reward_gets_json_text_as_it_was_stored(load):
     assert answers(load({"prompt": "Which?", "answer": '["48"]'}, task=OWN)) == ['["48"]']
 
@@ -227,14 +265,13 @@ def test_a_few_lost_backslashes_are_counted_and_many_refused(load):
     assert len(load(rows[0], name="published.parquet").problems) == 1
 
 
-OPTIONS = ["21", "27", "29", "33"]
-
-
 @pytest.mark.parametrize(
     "columns",
     [
         {"choices": OPTIONS, "answer": 2},
         {"options": OPTIONS, "answer": "(c)"},
+        {"answer_choices": "['21' '27'\n '29' '33']", "answer": "C. 29"},
+        {f"option{i}": text for i, text in enumerate(OPTIONS, 1)} | {"answer": "3"},
         {"options": json.dumps(OPTIONS), "answer": "29"},
         {"choices": {"label": ["1", "2", "3", "4"], "text": OPTIONS}, "answerKey": "3"},
         {"options": dict(zip("ABCD", OPTIONS, strict=True)), "answer": "C"},

@@ -186,6 +186,7 @@ def test_a_prompt_in_the_model_s_format_is_used_as_it_is(name, tmp_path):
             (problem,) = sources.load(str(tmp_path / "a.jsonl"), layout).problems
             assert tokenizer.prompt(problem.messages, "Another.")[0] == given
         assert tokenizer.prompt([{"role": "user", "content": text}]) == (text, ids)
+        assert not tokenizer.is_templated(text + "3" + tokenizer.template.seams.closing)
 
 
 def test_a_quoted_dialogue_is_not_taken_for_the_plain_format(tmp_path):
@@ -197,8 +198,15 @@ def test_a_quoted_dialogue_is_not_taken_for_the_plain_format(tmp_path):
 @pytest.mark.parametrize(
     ("closing", "stops"), [("<turn>\n", [0]), (" <own>", [1]), ("<own><turn>", [0]), ("\n a<own>", []), ("</s>", [])]
 )
-def test_the_token_that_ends_a_turn_ends_an_answer(closing, stops, tmp_path):
-    template = "{% for m in messages %}{{ m.content }}" + closing + "{% endfor %}"
+@pytest.mark.parametrize("refused", ["false", "messages[0].role != 'system'", "messages | length > 2"])
+def test_the_token_that_ends_a_turn_ends_an_answer(closing, stops, refused, tmp_path):
+    template = (
+        "{{ raise_exception('no') if "
+        + refused
+        + " }}{% for m in messages %}{{ m.content }}"
+        + closing
+        + "{% endfor %}"
+    )
     tokenizer = with_template(tmp_path, template, ["<turn>"], ["<own>"])
     assert tokenizer.stop_ids == (tiny.EOS, tiny.END, *(tiny.VOCAB + i for i in stops))
 

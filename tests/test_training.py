@@ -293,7 +293,7 @@ def test_the_closing_eos_is_trained_on_and_a_truncated_answer_unless_masked(
 ):
     """The tokenizer pads with its EOS, which the prompt holds too."""
     config = settings(steps=1, train__mask_truncated=mask_truncated)
-    (tmp_path / "problems.jsonl").write_text('{"prompt": "1</s>2"}')
+    (tmp_path / "problems.jsonl").write_text('{"prompt": "<s>1</s>2="}')
     row, groups, batch = first_step(config, tmp_path / "run", monkeypatch)
     assert groups[0].prompt.tolist() == [tiny.TOKENS.index(t) for t in ("<s>", "1", "</s>", "2", "=")]
     answers = [answer.tokens for group in groups for answer in group.answers]

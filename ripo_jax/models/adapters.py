@@ -63,6 +63,8 @@ def merged(
     base: Mapping[str, Any], adapter: Mapping[str, Any], settings: Mapping[str, Any], tied: bool, model: str
 ) -> dict[str, Any]:
     """All are lazy views of tensors, by name. The adapter may also hold whole tensors, which replace the base's."""
+    if not adapter:
+        raise refusal(model, "its file holds no tensors")
     tensors = dict(base)
     factors: dict[tuple[str, bool], dict[str, np.ndarray]] = {}
     for key, tensor in adapter.items():

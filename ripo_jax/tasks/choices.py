@@ -1,5 +1,6 @@
 """Multiple choice: puts a row's options into its prompt, lettered, and finds the letter of the right one."""
 
+import itertools
 import logging
 import re
 import string
@@ -14,9 +15,10 @@ _log = logging.getLogger(__name__)
 Way = Literal["label", "text", "from 0", "from 1"]  # in which a source's golds name an option
 
 _LETTERS = string.ascii_uppercase
-_LIST_NAMES = ("choices", "options")
-_SINGLE, _PREFIXES = _LETTERS[:10], ("option_", "choice_")
-NAMES = (*_LIST_NAMES, *(prefix + letter for prefix in ("", *_PREFIXES) for letter in _SINGLE))
+_LIST_NAMES = ("choices", "options", "answer_choices", "answer_options")
+_SINGLE, _PREFIXES = ("abcdefghij", "123456789"), ("option_", "option", "choice_", "choice")
+NAMES = (*_LIST_NAMES, *(prefix + label for prefix in ("", *_PREFIXES) for label in "".join(_SINGLE)))
+_FITTING_SHARE = 0.95
 GOLD_NAMES = ("answerkey", "answer_key", "correct", "label", "answer_index")
 
 
@@ -29,10 +31,17 @@ class Options(NamedTuple):
         gold = decoded(golds.ground_truth(gold))
         gold = text(gold[0] if isinstance(gold, list) and len(gold) == 1 else gold)
         numbers = list(map(str, range(len(self.texts) + 1)))
-        names: dict[Way, list[str]] = {"label": self.labels, "text": self.texts}
-        names |= {"from 0": numbers[:-1], "from 1": numbers[1:]}
-        spelt = {way: gold.strip("().").upper() if way == "label" else gold for way in names}
-        return {way: _LETTERS[own.index(spelt[way])] for way, own in names.items() if spelt[way] in own}
+        names: dict[Way, list[str]] = {"text": self.texts, "from 0": numbers[:-1], "from 1": numbers[1:]}
+        found = {way: _LETTERS[own.index(gold)] for way, own in names.items() if gold in own}
+        return found | {"label": letters} if (letters := self._labelled(gold)) else found
+
+    def _labelled(self, gold: str) -> str:
+        """As in `c`, `(C)`, `C. iron` or `A, C`."""
+        if (own := re.fullmatch(r"(?s)\(?(\w)[.):]\s*(.+)", gold)) and (own[1], own[2]) in zip(*self, strict=True):
+            gold = own[1]
+        labels = re.split(r", ?", gold.strip("().").upper())
+        are_known = set(labels) <= set(self.labels)
+        return ", ".join(_LETTERS[self.labels.index(label)] for label in labels) if are_known else ""
 
     def are_in(self, prompt: str) -> bool:
         lettered = all(re.search(rf"\b{letter}[.):}}]", prompt) for letter in _LETTERS[: len(self.texts)])
@@ -49,14 +58,14 @@ def of(columns: Columns) -> Options | None:
         value = dict(zip(value.get("label") or _LETTERS, value["text"], strict=False))
     elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
         value = {get(item, "label", "key"): get(item, "text", "value") for item in value}
-    elif isinstance(value, list) and len(value) > len(_LETTERS):
-        raise UserError(f"the row has {len(value)} options, and there are only {len(_LETTERS)} letters.")
-    elif isinstance(value, list):
+    elif isinstance(value, list) and len(value) <= len(_LETTERS):
         value = dict(zip(_LETTERS, value, strict=False))
     if not isinstance(value, dict):
         return None
     given = {text(label).upper(): text(option) for label, option in value.items() if option is not None}
-    if len(given) < 2 or not all(len(label) == 1 for label in given):  # a column of settings may have that name too
+    if not 2 <= len(given) <= len(_LETTERS) or not all(
+        len(label) == 1 for label in given
+    ):  # a column of settings may have that name too
         return None
     bare = [re.sub(rf"^\(?{re.escape(label)}[.):]\s*", "", option) for label, option in given.items()]
     is_lettered = all(short != option for short, option in zip(bare, given.values(), strict=True))
@@ -64,35 +73,39 @@ def of(columns: Columns) -> Options | None:
 
 
 def way_of(rows: Iterable[tuple[str, Options, Any]]) -> Way:
-    """The one way that fits all golds of a source. Each row is its place, its options and its gold.
+    """The one way that fits a source's golds. Each row is its place, its options and its gold.
 
     One row cannot tell: among the options 1, 2 and 3, a gold of 2 may be the second or the third.
     """
     found = [(where, options.named_by(gold), gold) for where, options, gold in rows if text(gold)]
-    ways: list[Way] = ["label", "text", "from 0", "from 1"]
-    for where, letters, gold in found:
-        if not (fitting := [way for way in ways if way in letters]):
-            raise UserError(
-                f"{where}: the answer {text(gold)[:60]!r} names no option in the way that the other rows do.\n"
-                "Give every answer as a letter, as the option's text, or as its place counted from 0."
-            )
-        ways = fitting
-    if ways[0] == "text" and any(letters[way] != letters["text"] for _, letters, _ in found for way in ways[1:2]):
+    every: list[Way] = ["label", "text", "from 0", "from 1"]
+    fits = {way: sum(way in letters for _, letters, _ in found) for way in every}
+    best, *others = ways = [way for way in every if fits[way] == max(fits.values())]
+    if fits[best] < _FITTING_SHARE * len(found):
+        where, _, gold = next(row for row in found if best not in row[1])
         raise UserError(
-            f"{found[0][0]}: the answers could be the options' texts or their places. Give them as letters."
+            f"{where}: the answer {text(gold)[:60]!r} names no option in the way that the other rows do.\n"
+            "Give every answer as a letter, as the option's text, or as its place counted from 0."
+        )
+    if "text" in ways[:2] and others and any(row[1].get(best) != row[1].get(others[0]) for row in found):
+        raise UserError(
+            f"{found[0][0]}: the answers could be the options' texts, or their letters or places.\n"
+            "Give each as its letter with its text, as in C. iron."
         )
     if ways == ["from 0", "from 1"]:
         _log.warning("The answers could count the options from 0 or from 1. They are taken from 0, as in MMLU.")
     return ways[0]
 
 
-def _from_single_columns(columns: Columns) -> list[str] | None:
+def _from_single_columns(columns: Columns) -> dict[str, str] | None:
     """`a`, `b` and `c` also name a problem's numbers. So bare letters must reach D, and be capitals or the answer."""
     names = set(map(fold, columns))
-    is_answer = fold(text(get(columns, "answer", *GOLD_NAMES))) in set(_SINGLE.lower()) & names
-    are_bare = columns.keys() >= set("ABCD") or (is_answer and names >= set("abcd"))
-    for prefix in ("", *_PREFIXES) if are_bare else _PREFIXES:
-        if f"{prefix}a" in names:
-            cells = [text(get(columns, prefix + letter)) for letter in _SINGLE]
-            return cells[: max((i + 1 for i, cell in enumerate(cells) if cell), default=0)]
+    is_answer = names >= set("abcd") and fold(text(get(columns, "answer", *GOLD_NAMES))) in names & set(_SINGLE[0])
+    bare = [("", _SINGLE[0])] if is_answer or columns.keys() >= set("ABCD") else []
+    for prefix, labels in [*bare, *itertools.product(_PREFIXES, _SINGLE)]:
+        if prefix + labels[0] in names:
+            cells = [text(get(columns, prefix + label)) for label in labels]
+            while cells and not cells[-1]:
+                cells.pop()
+            return dict(zip(labels, cells, strict=False))
     return None

@@ -14,6 +14,7 @@ from typing import Any
 from ripo_jax.errors import UserError
 
 Columns = dict[str, Any]
+_BETWEEN_TEXTS = re.compile(r"""(?<=[^\s,:\[{]['"])\s+(?=['"])""")  # NumPy writes no commas, and Python would join them
 _NESTED = re.compile(r"""\s*(?:\[\s*["'{]|\[\s*\]\s*$|\{\s*["'])""")
 
 
@@ -55,9 +56,8 @@ def decoded(value: Any) -> Any:
         return json.loads(value)
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         with warnings.catch_warnings(action="ignore"):  # of a backslash that escapes nothing
-            found = ast.literal_eval(value.strip())
-        # NumPy writes no commas, and Python would join the texts.
-        if isinstance(found, list | dict) and not re.search(r"""['"]\s+['"]""", value):
+            found = ast.literal_eval(_BETWEEN_TEXTS.sub(", ", value.strip()))
+        if isinstance(found, list | dict):
             return found
     return value
 

@@ -43,10 +43,10 @@ def read(key: str | None, prompt: Any, columns: Columns, padded: bool) -> tuple[
     return messages, reply
 
 
-def template_arguments(columns: Columns, padded: bool) -> dict[str, Any]:
+def template_arguments(columns: Columns, padded: bool, trusted: bool) -> dict[str, Any]:
     """A column `tools` that holds no descriptions of functions is a column like any other."""
     tools, settings = decoded(get(columns, "tools")), decoded(get(columns, "chat_template_kwargs"))
-    if text(settings) and not isinstance(settings, dict):
+    if text(settings) and not isinstance(settings, dict) and not trusted:
         raise UserError('chat_template_kwargs must be an object, as in {"enable_thinking": false}.')
     arguments = dict(settings) if isinstance(settings, dict) else {}
     if isinstance(tools, list) and tools and all(isinstance(decoded(tool), dict) for tool in tools):

@@ -10,10 +10,17 @@ from ripo_jax.tasks.columns import decoded, find, text
 _HASHES = re.compile(r"(?:^|\s)#### *(.*)\Z")
 _QUOTED = re.compile(r'"([^"\\]+)"')
 _MARKER = re.compile(r"(?i)\banswer(?: is\b[ *]*:?|[ *]*[:：])[\s*]*|答案(?:是|为)?[:：]?")
-_SENTENCE_END = re.compile(r"\n|。|\. +(?=[A-Z][a-z' ])")
-_BOX = re.compile(r"(?=\\(?:boxed|fbox)\s*\{)")
-_BETWEEN_VALUES = re.compile(
-    r"(?:[\s$,;=]|\\[()\[\], ;]|\\q?quad|\\text\{\s*(?:and|or)\s*\}|and|or|[a-z](?:_\d)?\s*=)*+"
+_ANSWER_END = re.compile(r"\n|。|\. +(?=[A-Z][a-z' ])|,? (?:because|since|which)\b|, (?:as|so)\b")
+_SENTENCE_END = re.compile(r"\n|。|(?<=\.) +(?=[A-Z(])")
+_PART = re.compile(r"\W*(?i:part )?\(?(?:[b-h]|[2-9]|ii+)\)")  # after the first
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-z])")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed +([^\s${}]+)")
+_FILLER = re.compile(r"\$|\\[()\[\] ;]|\\q?quad|\\text\{\s*\}|\\left|\\right")
+_NAME = r"(?:\b[a-zA-Z](?:_\d)? *= *)?"
+_LISTED = re.compile(rf"(\( *)?{_NAME}@(?: *(?:[,;] *(?:and |or )?|and |or ) *{_NAME}@)+(?(1) *\))")
+_ASKS_FOR_LIST = re.compile(
+    r"(?i)\b(?:sort|sorted|reverse|arrange|rank)\b|\bin (?:\w+ )?order\b(?! to)"
+    r"|\b(?:as an?|json|python) (?:list|array)\b"
 )
 
 
@@ -28,13 +35,28 @@ def for_own_reward(value: Any) -> str | list[str]:
     return list(filter(None, golds)) if isinstance(value, list) else golds[0]
 
 
-def for_built_in(key: str | None, value: Any) -> str | list[str]:
-    value = decoded(ground_truth(decoded(value)))
+def for_built_in(key: str | None, value: Any, prompt: str, trusted: bool) -> str | list[str]:
+    """A list as text is one answer if the prompt asks for a list. If `trusted`, so is an object as text."""
+    cell = ground_truth(decoded(value)) if isinstance(decoded(value), dict) else value
+    value = decoded(cell)
+    if is_list_as_text(cell) and _ASKS_FOR_LIST.search(prompt):
+        return text(cell)
+    if trusted and isinstance(cell, str | dict) and not (isinstance(value, list) and _are_plain(value)):
+        value = text(cell)
     values = value if isinstance(value, list) else [value]
-    if any(isinstance(item, dict | list) for item in values):
+    if not _are_plain(values):
         raise Structured(f"the answer in {key} must be text, a number, or a list of those that are each right.")
     golds = [_final_answer(text(item)) for item in values]
     return list(filter(None, golds)) if isinstance(value, list) else golds[0]
+
+
+def is_list_as_text(cell: Any) -> bool:
+    """Of several items."""
+    return isinstance(cell, str) and isinstance(items := decoded(cell), list) and len(items) > 1
+
+
+def _are_plain(values: list[Any]) -> bool:
+    return not any(isinstance(item, dict | list) for item in values)
 
 
 def listed(answer: str | list[str]) -> list[str]:
@@ -61,21 +83,44 @@ def _final_answer(gold: str) -> str:
     _, opened, tagged = gold.rpartition("<answer>")
     if opened and "</answer>" in tagged:
         gold = tagged.partition("</answer>")[0].strip()
-    return _last_boxes(gold) or _after_marker(gold) or gold
+    if _BOX.search(gold):
+        return _in_boxes(_BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", gold)) or gold
+    return _after_marker(gold) or gold
 
 
-def _last_boxes(solution: str) -> str:
-    """The last box, with those that are only listed before it, as in `\\boxed{2} and \\boxed{3}`."""
-    values: list[str] = []
-    for part in reversed(_BOX.split(solution)[1:]):
-        value = extraction.final_answer(part, "boxed")
-        between = part.partition(value)[2].lstrip()[1:] if value else "?"
-        if not value or (values and not (_BETWEEN_VALUES.fullmatch(between) and re.search("[,;]|and|or", between))):
-            break
-        values.append(value)
-    return ", ".join(dict.fromkeys(reversed(values)))
+def _in_boxes(solution: str) -> str:
+    r"""The last box, or those that its sentence lists, as in `x = \boxed{2} and y = \boxed{3}`.
+
+    Empty if there are several answers that make no list, as to the parts of a question.
+    """
+    start, *rest = _BOX.split(solution)
+    values = [extraction.final_answer(f"\\boxed{part}", "boxed") for part in rest]
+    outline = "@".join(part.replace("@", "") for part in [start, *(part[_box_length(part) :] for part in rest)])
+    *earlier, sentence = (part for part in _SENTENCE_END.split(outline) if "@" in part)
+    last = values[-sentence.count("@") :]
+    if earlier and _PART.match(sentence):
+        return ""
+    if len(set(last)) == 1:
+        return last[0]
+    found = _LISTED.search(re.sub(r"\\text\{\s*(and|or)\s*\}", r" \1 ", _FILLER.sub(" ", sentence)))
+    if not found or found[0].count("@") != len(last):
+        return ""
+    items = re.findall(rf"({_NAME})@", found[0])
+    joined = ", ".join(name + value for name, value in zip(items, last, strict=True))
+    return f"({joined})" if found[1] else joined
+
+
+def _box_length(text: str) -> int:
+    """Up to the brace that closes its first."""
+    depth = 0
+    for brace in re.finditer(r"(?s)\\.|[{}]", text):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if brace[0] == "}" and not depth:
+            return brace.end()
+    return 0
 
 
 def _after_marker(solution: str) -> str:
-    ends = [match.end() for match in _MARKER.finditer(solution)]
-    return _SENTENCE_END.split(solution[ends[-1] :], maxsplit=1)[0].strip().rstrip(" .*") if ends else ""
+    """The last that has a number or a formula, if any has: "the answer is right" may follow."""
+    found = [_ANSWER_END.split(part, maxsplit=1)[0].strip().rstrip(" .*") for part in _MARKER.split(solution)[1:]]
+    return next(reversed([answer for answer in found if re.search(r"[\d$\\]", answer)] or found), "")

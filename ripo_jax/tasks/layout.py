@@ -27,6 +27,7 @@ WayOfChoices = Callable[[], choices.Way | UserError]  # it reads the whole sourc
 class Reading(NamedTuple):
     problem: Problem
     flaw: str | None  # why it should not be trained on, as one of the reasons in `flaws`
+    doubt: str | None = None  # or why it may be misread
 
 
 class WrongTask(UserError):
@@ -59,7 +60,7 @@ class Layout:
             messages, reply = conversations.read(prompt_key, prompt, columns, row.origin == "arrow")
             answer_key, value = self._answer(columns, reply)
             problem = self._problem(messages, columns, (prompt_key, answer_key), value)
-            arguments = conversations.template_arguments(columns, row.origin == "arrow")
+            arguments = conversations.template_arguments(columns, row.origin == "arrow", self.trusted)
             problem = dataclasses.replace(problem, template_arguments=arguments)
             options = self._options(columns)
         is_whole = len(messages) == 1 and self.is_templated(problem.prompt)
@@ -73,7 +74,10 @@ class Layout:
                 turn["content"] = self._worded(problem, listed, isinstance(prompt, str), columns)
         if self.task == "math" and flaws.lost_backslash(_gold_cell(value, problem)):
             return Reading(problem, flaws.DAMAGED_GOLD)
-        return Reading(problem, self._why_unwinnable(problem, answer_key))
+        if options and not (letter or are_shown or self.own_reward) and problem.answer and isinstance(way(), str):
+            return Reading(problem, flaws.NO_OPTION)
+        is_split = self.task == "math" and isinstance(problem.answer, list) and golds.is_list_as_text(value)
+        return Reading(problem, self._why_unwinnable(problem, answer_key), flaws.ALTERNATIVES if is_split else None)
 
     def response(self, row: Row, way: WayOfChoices) -> tuple[str, Problem | None, bool]:
         """A stored response, its problem, and whether it was finished. The prompt may be missing.
@@ -104,7 +108,7 @@ class Layout:
                 raise UserError(f"finished must be true or false, not {finished[:40]!r}.")
             options = None if self.own_reward else self._options(columns)
         if options and isinstance(named := way(), str):
-            problem = dataclasses.replace(problem, answer=options.named_by(value)[named])
+            problem = dataclasses.replace(problem, answer=options.named_by(value).get(named, problem.answer))
         return response, problem, finished in ("true", "1")
 
     def way_of_choices(self, rows: Rows) -> choices.Way | UserError:
@@ -187,7 +191,10 @@ class Layout:
         answer_format: Any = text(get(columns, _FORMAT)).lower() or self.answer_format
         if answer_format not in get_args(AnswerFormat):
             raise UserError(f"{_FORMAT} must be {' or '.join(get_args(AnswerFormat))}, not {answer_format[:40]!r}.")
-        answer = golds.for_own_reward(inner) if self.own_reward else golds.for_built_in(keys[1], inner)
+        asked = Problem(messages, "").prompt
+        answer = (
+            golds.for_own_reward(inner) if self.own_reward else golds.for_built_in(keys[1], inner, asked, self.trusted)
+        )
         check_unicode("answer", golds.listed(answer))
         return Problem(messages, answer, answer_format, extra)
 

@@ -1,5 +1,6 @@
 """The data files that a source's name stands for: a file, a folder, a glob or a data set on the Hub."""
 
+import collections
 import difflib
 import glob
 import logging
@@ -15,7 +16,8 @@ from ripo_jax.tasks import files
 from ripo_jax.tasks.catalogue import KNOWN
 
 _log = logging.getLogger(__name__)
-_OTHER_SPLITS = ("test", "testing", "validation", "valid", "val", "dev", "eval")
+_OTHER_SPLITS = ("test", "validation", "valid", "val", "dev", "eval", "heldout", "holdout", "held_out", "held-out")
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\b")
 _NOT_DATA = re.compile(r"(?:^|/)(?:\.|dataset_(?:info|infos|dict)\.json$|state\.json$|cache-\w+\.arrow$)")
 
 
@@ -62,6 +64,10 @@ def _in_folder(folder: str, split: str) -> list[str]:
     stems = {path.partition(".")[0] for path in paths}
     if others := [path for path in chosen if str(path).partition(".")[0] not in stems and path.suffix != ".json"]:
         raise UserError(f"{folder} has both {paths[0]} and {others[0]}. Give a glob for those that should be read.")
+    shards = collections.Counter(found.groups() for path in paths if (found := _SHARD.match(path)))
+    for (name, total), count in shards.items():
+        if count < int(total):
+            raise UserError(f"{folder} has {count} of the {int(total)} files of {name}. To use those, give a glob.")
     return _announced(folder.rstrip("/"), paths, len(listing))
 
 
@@ -89,15 +95,15 @@ def _data_files(paths: Iterable[str]) -> list[PurePosixPath]:
     return list(map(PurePosixPath, wanted))
 
 
-def _naming(listing: list[PurePosixPath], *splits: str) -> list[PurePosixPath]:
-    word = re.compile(rf"(?i)(^|[/_. -])({'|'.join(map(re.escape, splits))})([/_. -]|$)")
+def _naming(listing: list[PurePosixPath], *splits: str, ending: str = r"(ing|set|data)?\d*") -> list[PurePosixPath]:
+    word = re.compile(rf"(?i)(^|[/_. -])({'|'.join(map(re.escape, splits))}){ending}([/_. -]|$)")
     return [path for path in listing if word.search(str(path))]
 
 
 def _of_split(listing: list[PurePosixPath], splits: Iterable[str]) -> list[PurePosixPath]:
     """The files whose paths name the first of `splits` that any does. Files that name none at all are `train`."""
     for split in splits:
-        if chosen := _naming(listing, *((split, "training") if split == "train" else (split,))):
+        if chosen := _naming(listing, split, ending="") or _naming(listing, split):
             return chosen
     return listing if "train" in splits and not _naming(listing, *_OTHER_SPLITS) else []
 

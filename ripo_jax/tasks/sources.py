@@ -76,7 +76,7 @@ def load(name: str, layout: Layout = _USUAL, data_sets: hub.DataSets | None = No
                 continue
             total += row.copies
             try:
-                problem, flaw = layout.read(row, way)
+                problem, flaw, doubt = layout.read(row, way)
             except code.MalformedTests as error:
                 dropped.setdefault(_MALFORMED, Tally()).add(row, str(error))
                 continue
@@ -85,7 +85,7 @@ def load(name: str, layout: Layout = _USUAL, data_sets: hub.DataSets | None = No
                 dropped.setdefault(flaw, Tally()).add(row, _example(row, problem, flaw))
                 continue
             problems.setdefault(_identity(problem, layout), problem)
-            if not known and (doubt := flaw or _doubt(row, problem, layout)):
+            if not known and (doubt := flaw or _doubt(row, problem, layout) or doubt):
                 doubtful.setdefault(doubt, Tally()).add(row, _example(row, problem, doubt))
                 is_typed = is_typed or row.origin != "arrow"
     source = Source(list(problems.values()), 0, dropped, doubtful, skipped)
