@@ -21,6 +21,7 @@ import tiny
 
 from ripo_jax import locks, storage
 from ripo_jax.errors import UserError
+from ripo_jax.tasks import sources
 from ripo_jax.training import loop
 from ripo_jax.workflows import export
 
@@ -59,6 +60,10 @@ def training(server, model, folder):
     run, one = "gs://bucket/runs/a", jax.devices()[:1]
     evaluated = {"task__eval": str(folder / "problems.jsonl"), "eval__samples": 1, "eval__every": 2}
     config = tiny.run_config(model, folder, steps=4, checkpoint__every=1, checkpoint__keep=1, **evaluated)
+    for split in ("train", "test"):
+        storage.replace(storage.path(f"gs://bucket/set/data/{split}.csv"), f"prompt,answer\n{split},1")
+    names = ("gs://bucket/set", "gs://bucket/set:test", "gs://bucket/set/*/te*", "gs://bucket/set/data/train.csv")
+    assert [sources.load(name).problems[0].prompt for name in names] == ["train", "test", "test", "train"]
     with pytest.raises(UserError, match="Cannot use gs://absent/run"):
         loop.train(config, "gs://absent/run", devices=one)
 

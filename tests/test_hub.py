@@ -99,6 +99,8 @@ def test_a_model_is_fetched_and_then_works_offline(python):
     assert python("-c", code % "tiny").stdout == python("-c", code % "tiny", offline="1").stdout == f"{COMMIT} (1, 2)\n"
     assert "Could not fetch generation_config.json of me/locked (HTTP 403)" in python("-c", code % "locked").stderr
     assert "Could not fetch tokenizer_config.json of me/flaky" in python("-c", code % "flaky").stderr
+    python.files["/me/adapter/adapter_config.json"] = b'{"base_model_name_or_path": "me/tiny"}'
+    assert {python("-c", code % "adapter", offline=offline).stdout for offline in "01"} == {f"{COMMIT} (1, 2)\n"}
 
 
 def test_data_sets(python):

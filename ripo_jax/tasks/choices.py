@@ -57,7 +57,7 @@ def of(columns: Columns) -> Options | None:
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         value = dict(zip(value.get("label") or _LETTERS, value["text"], strict=False))
     elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        value = {get(item, "label", "key"): get(item, "text", "value") for item in value}
+        value = {text(get(item, "label", "key")): get(item, "text", "value") for item in value}
     elif isinstance(value, list) and len(value) <= len(_LETTERS):
         value = dict(zip(_LETTERS, value, strict=False))
     if not isinstance(value, dict):
