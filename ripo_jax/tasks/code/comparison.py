@@ -52,7 +52,7 @@ def _same_word(got: str, wanted: str) -> bool:
         return got == wanted
     if _INTEGER.fullmatch(wanted):  # 2.0 is 2, but 007 is not 7: digits are often a string
         return not _INTEGER.fullmatch(got) and _close_to_integer(decimal.Decimal(got), decimal.Decimal(wanted))
-    return _close(decimal.Decimal(got), decimal.Decimal(wanted))
+    return _close(decimal.Decimal(got), wanted)
 
 
 def _same(got: Any, wanted: Any) -> bool:
@@ -62,16 +62,17 @@ def _same(got: Any, wanted: Any) -> bool:
         return got.keys() == wanted.keys() and all(_same(got[key], wanted[key]) for key in wanted)
     if isinstance(got, decimal.Decimal) or (isinstance(got, float) and math.isfinite(got)):
         if isinstance(wanted, float) and math.isfinite(wanted):
-            return _close(decimal.Decimal(got), decimal.Decimal(repr(wanted)))
+            return _close(decimal.Decimal(got), repr(wanted))
         if type(wanted) is int:  # and no bool
             return _close_to_integer(decimal.Decimal(got), decimal.Decimal(wanted))
     return got == wanted
 
 
-def _close(got: decimal.Decimal, wanted: decimal.Decimal) -> bool:
-    """The contests' rule: 1e-6, absolute or relative. A gold of five places or more may also have been rounded."""
+def _close(got: decimal.Decimal, printed: str) -> bool:
+    """The contests' rule: 1e-6, absolute or relative. A gold printed to five places or more may have been rounded."""
     with decimal.localcontext(_WIDE):
-        places = -int(wanted.as_tuple().exponent)
+        wanted = decimal.Decimal(printed)
+        places = 0 if "e" in printed.lower() else len(printed.partition(".")[2])
         rounding = decimal.Decimal("0.5").scaleb(-places) if places >= 5 else 0
         return abs(got - wanted) <= max(_TOLERANCE, _TOLERANCE * abs(wanted), rounding)
 
