@@ -101,6 +101,22 @@ from ripo_jax.tasks.problem import MAX_RESPONSE, AnswerFormat, Problem
         ("answer_line", "Answer: $18.", "18 dollars", 1),
         ("answer_line", "Answer: 7 p.m.", "19:00", 1),
         ("answer_line", "Answer: 0.333...", "1/3", 1),
+        ("answer_line", r"Answer: -\boxed{12}", "12", 0),
+        ("answer_line", r"Answer: -\boxed{12}", "-12", 1),
+        ("answer_line", r"Answer: not \boxed{12}", "12", 0),
+        ("answer_line", r"Answer: it cannot be \boxed{12}", "12", 0),
+        ("answer_line", r"Answer: half of \boxed{12}", "12", 0),
+        ("answer_line", r"Answer: \boxed{12} is wrong", "12", 0),
+        ("answer_line", r"Answer: \boxed{12}. No, 13.", "12", 0),
+        ("answer_line", r"Answer: \boxed{2} million", "2", 0),
+        ("answer_line", r"Answer: \boxed{2} million", "2000000", 1),
+        ("answer_line", r"Answer: $$2$$ million", "2", 0),
+        ("answer_line", r"Answer: $\boxed{2}\pi$", "2", 0),
+        ("answer_line", r"Answer: $y = \boxed{3}$", "x = 3", 0),
+        ("answer_line", r"Answer: $12 + 30 = \boxed{42}$.", "42", 1),
+        ("answer_line", r"**Answer: She makes \$\(\boxed{18}\) every day.**", "18", 1),
+        ("answer_line", r"Answer: The final answer is $\boxed{18}$. I hope it is correct.", "18", 1),
+        ("answer_line", r"Answer: $\boxed{C}$ is the answer.", "C", 1),
     ],
 )
 def test_the_maths_reward(answer_format, response, gold, reward):
@@ -134,10 +150,42 @@ def test_the_maths_reward(answer_format, response, gold, reward):
         ("A loss: -€7", "-7", "7"),
         ("It is 1/2 or 0.5", "0.5", "2"),
         (r"So \boxed{5t}.", "5t", "5"),
+        ("So 5x.", "5x", "5"),
+        ("It is 2 Million.", "2000000", "2"),
+        (r"It is $2\text{ million}$.", "2000000", "2"),
+        ("It is 2 hundred.", "200", "2"),
+        ("It is 2万", "20000", "2"),
+        ("It is 3 dozen.", "36", "3"),
+        ("It is negative 5.", "-5", "5"),
+        ("It is 500%.", "500", "5"),
+        (r"It is $\pi/3$.", r"\frac{\pi}{3}", "3"),
+        ("It is sqrt(2).", r"\sqrt2", "2"),
+        ("It is 2**10.", "1024", "10"),
+        ("It is 7 250.", "7250", "250"),
+        ("It is 3 and 1/2.", "3.5", "0.5"),
+        (r"It is $2 + \sqrt{3}$.", r"\sqrt3+2", r"\sqrt3"),
     ],
 )
 def test_the_last_number_is_read_whole(response, right, wrong):
     assert [maths.grade(response, Problem([], gold, "last_number")) for gold in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["$5k", "$5M", "$5m", "1,5", "3 / 5", "x/5", "12 + 5", "12 - 5", "3*5", r"3 \times 5", "x-5", "5 + x", "ln(5)"]
+    + ["minus 5", "± 5", "5 hundredths", "5 and a half", "5 squared", "1.2.5", "the square root of 5"],
+)
+def test_a_last_number_that_is_part_of_a_value_earns_nothing(ending):
+    assert maths.grade(f"It is {ending}.", Problem([], "5", "last_number")) == 0
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["10-5=5", "2 + 3 = $5.", "<<2+3=5>>5 apples", "**5**.", "Step 2: **5**", "2\n- 5", "2\n* 5", "Total - 5", "(5)"]
+    + ["5km", "5g", "5 kids", "$5/h", "a 5-day trip", "#### 5", "after 3, 5", "5%", "5th"],
+)
+def test_an_ordinary_last_number_is_read(ending):
+    assert maths.grade(f"So {ending}", Problem([], "5", "last_number")) == 1
 
 
 def cases():
@@ -151,8 +199,8 @@ def cases():
 def test_each_kind_of_gold_has_its_rule(gold, right, wrong):
     for answer_format, form in [("boxed", "So $\\boxed{%s}$."), ("answer_line", "So.\nAnswer: %s")]:
         problem = Problem([], gold, answer_format)
-        accepted = [answer for answer in (gold, *right, *wrong) if maths.grade(form % answer, problem)]
-        assert accepted == [gold, *right]
+        taken = [answer for answer in (gold, *right, *wrong) if maths.grade(form % answer, problem)]
+        assert taken == [gold, *right]
 
 
 @pytest.mark.parametrize("joint", [" or ", ", or maybe ", r" \text{ or } ", r"\quad\text{OR}\quad ", "或", "$ or $"])
@@ -163,12 +211,57 @@ def test_a_hedge_earns_nothing_in_any_format(joint):
         assert maths.grade(form % joint, Problem([], gold, answer_format)) == 0, (form, gold)
 
 
+def accepted(prompt, gold, answers):
+    problem = Problem([{"role": "user", "content": prompt}], gold)
+    return [answer for answer in answers if maths.grade(f"\\boxed{{{answer}}}", problem)]
+
+
 @pytest.mark.parametrize(
-    ("prompt", "shuffled"), [("Find all roots.", 1), ("Sort 3, 1, 2.", 0), ("In ascending order?", 0)]
+    "prompt",
+    ["Sort 3, 1, 2.", "In ascending order?", "Reverse the list.", "Arrange all roots in order.", "Rank all of them."]
+    + ["Order the solutions from small to large.", "Give the roots in numerical order.", "Ordena: 3, 1, 2"]
+    + ["Solve for a, b and c, respectively.", "Find the first three terms of the sequence.", "Find f(0), f(4), f(9)."]
+    + ["Put all of 3, 1 and 2 right."],
 )
-def test_a_list_has_an_order_only_if_the_prompt_asks_for_one(prompt, shuffled):
-    problem = Problem([{"role": "user", "content": prompt}], "1, 2, 3")
-    assert [maths.grade(f"\\boxed{{{answer}}}", problem) for answer in ("1,2,3", "3, 1, 2")] == [1, shuffled]
+def test_a_list_has_an_order_under_most_prompts(prompt):
+    assert accepted(prompt, "1, 2, 3", ["1,2,3", "[1, 2, 3]", "3, 1, 2"]) == ["1,2,3", "[1, 2, 3]"]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ["", "Find all roots.", "Solve x^3 + 11x = 6x^2 + 6.", "List them in any order.", "For what values of $k$ is it 0?"]
+    + ["D and E are on AB and AC, respectively. Find all possible lengths.", "Which n work, in order to win?"],
+)
+def test_a_list_has_no_order_if_the_prompt_asks_for_a_set(prompt):
+    assert accepted(prompt, "1, 2, 3", ["3, 1, 2", "3, 1"]) == ["3, 1, 2"]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "How many?\nA. 10\nB. 20\nC. 30\nD. 40",
+        "How many?\n(a) 10\n(b) 20\n(c) 30\n(d) 40\n\nBox the letter.",
+        "How many? A) 10, B) 20, C) 30, D) 40 Let's think step by step.",
+        r"How many? $\textbf{(A)}\ 10 \qquad \textbf{(B)}\ 20 \qquad \textbf{(C)}\ 30 \qquad \textbf{(D)}\ 40$",
+    ],
+)
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("B", ["B", "B. 20", "(B) 20.0", "b", r"\text{(b)}"], ["B. 30", "B. 20 or 30", "B. iron", "c", "C. 20", "b+1"]),
+        ("d", ["D", "D. 40", r"\text{(d) 40}"], ["C", "D. 4"]),
+        ("20", ["20", "B. 20"], ["C. 20", "C. 30"]),
+        ("A, C", ["C, A", "AC", r"\text{C and A}"], ["A", "A, B, C", "A, A, C", "A or C"]),
+        ("A, B, C, D", ["A, B, C, D"], ["B, A, C, D"]),
+    ],
+)
+def test_the_options_of_a_prompt(prompt, gold, right, wrong):
+    assert accepted(prompt, gold, right + wrong) == right
+
+
+def test_letters_keep_their_order_and_case_where_those_may_be_the_answer():
+    assert not accepted("Rank the best two.\nA. Iron\nB. Gold\nC. Tin", "A, C", ["C, A"])
+    assert not accepted("Which side is longest?\nA. c\nB. a\nC. b", "c", ["C"])
 
 
 def test_an_option_that_names_other_letters_must_be_the_prompts_own():
@@ -186,7 +279,7 @@ def test_the_answers_that_users_bring():
 
 
 def altered(gold, rng):
-    """Answers that differ from the gold in one digit, sign, base, variable or order, and so in value."""
+    """Answers that differ from the gold in one digit, sign, base, variable, order or left side, and so in value."""
     if digits := [*re.finditer(r"\d", gold)]:
         place = rng.choice(digits).start()
         yield gold[:place] + rng.choice([d for d in "23456789" if d != gold[place]]) + gold[place + 1 :]
@@ -203,6 +296,11 @@ def altered(gold, rng):
             yield gold[: letter.start()] + other + gold[letter.end() :]
     if (items := re.fullmatch(r"\(([^(),]+), ?([^(),]+)(,[^()]*)?\)", gold)) and items[1] != items[2]:
         yield f"({items[2]},{items[1]}{items[3] or ''})"
+    if gold.count("=") == 1 and "," not in gold:
+        left, right = gold.split("=")
+        yield from (f"{other}={right}" for other in ("q", "q-w", "qw", r"\sin q"))
+        if re.search(r"[-+^]|\\frac", left):  # an equation, and no named value
+            yield right
     if word := re.fullmatch(r"\\text\{([A-Za-z]{3,})\}", gold):
         yield word[1][::-1]
 
@@ -227,6 +325,17 @@ def test_a_very_long_response_is_graded_quickly(piece):
     for answer_format in typing.get_args(AnswerFormat):
         assert not maths.grade(f"Answer: \\boxed{{{flood}}}", Problem([], "2", answer_format))
     assert time.process_time() - start < 5  # a search of quadratic time would take minutes
+
+
+@pytest.mark.parametrize(
+    "piece", [r"\alpha", r"\sin\alpha", "a_1", "A ", "ab ", "1 ", "1-", "A-", '"a", ', "(A) ", "= "]
+)
+def test_no_pattern_takes_exponential_time(piece):
+    text, start = piece * 40, time.process_time()
+    for answer_format in typing.get_args(AnswerFormat):
+        problem = Problem([{"role": "user", "content": text}], "3", answer_format)
+        assert not maths.grade(f"Answer: {text}? \\boxed{{{text}+1=2}} {text}", problem)
+    assert time.process_time() - start < 5
 
 
 def test_the_maths_reward_works_off_the_main_thread():

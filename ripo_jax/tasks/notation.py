@@ -41,7 +41,7 @@ _COMMA_GROUPED = re.compile(r"(?<![\d.^_])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!\d|,
 
 
 def tidy(text: str) -> str:
-    text = " ".join(_without_unicode(_GROUPED.sub(_digits, text.strip())).split())
+    text = " ".join(_without_unicode(_GROUPED.sub(_joined, text.strip())).split())
     if text.count("$") == 1 and re.match(r"-?\$[\d.]", text):  # a price, and no delimiter
         text = text.replace("$", r"\$")
     if r"\begin" not in text:
@@ -84,6 +84,11 @@ def split(text: str, separator: str) -> list[str]:
             parts += [text[start : match.start()].strip(), *match.groups()[2:]]
             start = match.end()
     return [*parts, text[start:].strip()]
+
+
+def _joined(number: re.Match[str]) -> str:
+    """`100 200` may as well be two numbers, which `100 000` and `7 250` hardly are."""
+    return number[0] if re.fullmatch(r"\d{3}(?:\\? [1-9]\d\d)+", number[0]) else _digits(number)
 
 
 def _digits(number: re.Match[str]) -> str:

@@ -1,19 +1,13 @@
 """The maths reward. It decides what kind of answer the gold is, and then compares by that kind's rule."""
 
-import re
-
 from ripo_jax.tasks import extraction, notation
-from ripo_jax.tasks.maths import choices, moments, numerals, structures, words
+from ripo_jax.tasks.maths import choices, formulas, moments, numerals, order, structures, words
 from ripo_jax.tasks.problem import Problem
 
 MAX_ANSWER = 2000  # characters. A longer answer or gold is compared as text, which bounds the work of every rule.
 
 # Each reads an answer of its kind into a value that `==` compares, and gives None for any other.
 _READERS = (moments.date, moments.time_of_day)
-_ASKS_FOR_ORDER = re.compile(
-    r"(?i)\bsort(?:ed)?\b(?! of)|\b(?:ascending|descending|increasing|decreasing|reversed?|this|that) order\b"
-    r"|\b(?:smallest|least|lowest|largest|greatest|highest) to (?:smallest|least|lowest|largest|greatest|highest)\b"
-)
 
 
 def grade(response: str, problem: Problem) -> float | None:
@@ -33,19 +27,27 @@ def grade(response: str, problem: Problem) -> float | None:
 
 def _answers(prompt: str, gold: str, answer: str) -> bool:
     """The two things that only the prompt can tell: what the options are, and whether a list has an order."""
-    if choices.read(gold) and not choices.read(answer):
-        lines = [line for line in prompt.splitlines() if len(line) <= MAX_ANSWER]
-        answer = choices.quoted_letter(answer, lines) or answer
-    is_list = len(notation.split(gold, ",")) > 1 and "=" not in gold and not words.is_text(gold)
-    if is_list and gold != answer and _ASKS_FOR_ORDER.search(prompt):  # or copying the unsorted list would earn 1
-        gold = f"({gold})"
+    if gold == answer:
+        return bool(gold)
+    if options := choices.listed([line for line in prompt.splitlines() if len(line) <= MAX_ANSWER]):
+        wanted = choices.read_gold(choices.with_capital(gold, options))
+        given = choices.read(choices.with_capital(answer, options))
+        if given and given.letter in options and (wanted or given.option):
+            if given.option and not any(_is_option(option, given.option) for option in options[given.letter]):
+                return False
+            return wanted.letter == given.letter if wanted else _equal(gold, given.option)
+        letters = choices.several(gold, options)
+        if 1 < len(letters) < len(options) and letters == sorted({*letters}) and not order.is_asked_for(prompt):
+            return letters == sorted(choices.several(answer, options))
+    if (in_order := structures.as_tuple(gold)) != gold and not words.is_text(gold) and order.counts(prompt, gold):
+        gold = in_order
     return _equal(gold, answer)
 
 
 def _equal(gold: str, answer: str) -> bool:
     if not gold or not answer or gold == answer:
         return bool(gold) and gold == answer
-    if choice := choices.read(gold):
+    if choice := choices.read_gold(gold):
         return _chosen(choice, answer)
     if option := choices.after_label(answer):
         return _equal(gold, option)
@@ -63,4 +65,14 @@ def _chosen(gold: choices.Choice, answer: str) -> bool:
     """The letter decides. If the gold has its option's text, that will do alone, and must not be contradicted."""
     if not (given := choices.read(answer)):
         return _equal(gold.option, answer)
-    return gold.letter == given.letter and (not gold.option or not given.option or _equal(gold.option, given.option))
+    if gold.letter != given.letter or not given.option:
+        return gold.letter == given.letter
+    return _is_option(gold.option, given.option) if gold.option else choices.is_firm(given)
+
+
+def _is_option(option: str, text: str) -> bool:
+    """Whether the text after a label is that option. It may stand after a dash or in brackets, and in other case."""
+    text = text.removeprefix("- ")
+    quoted = [notation.plain(one).strip("() .") for one in (option, text)]
+    is_same_words = quoted[0].lower() == quoted[1].lower() and any(map(formulas.is_word, quoted[0].split()))
+    return quoted[0] == quoted[1] or is_same_words or _equal(option, text)

@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import re
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,7 @@ _MISREAD = re.compile(
 # Letters whose order counts, so that they are no product: words, and the corners of a figure.
 _WORDS = re.compile(r"(?!abcd|wxyz)[A-Za-z]{4}|\b[A-Za-z][aeiou][a-z]\b")
 _NO_WORDS = re.compile(rf"\\(?:begin|end)(?:\{{\w*\}})+|\\(?!angle|triangle)[a-zA-Z]+|_{notation.GROUP}")
+_GAMMA = re.compile(r"(?P<power>\^ ?)?(?<!_)(?<!_\{)\\(?P<letter>gamma|Gamma(?! *\())(?! *_)")
 
 # It warns that its own time limit is off. That limit uses signals; the workers' limit kills the process instead.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -63,6 +65,18 @@ def near(exact: str, approximation: str) -> bool:
 
 def is_constant(text: str) -> bool:
     return bool(getattr(_parse(_readings(text)[0]), "is_number", False))
+
+
+def is_share(text: str) -> bool:
+    """Whether it is a number from -1 to 1. A larger one is likelier to be a count, or a number of percent."""
+    return _holds(lambda number, one: abs(number) <= one, _readings(text)[0], "1")
+
+
+def is_word(letters: str) -> bool:
+    """Whether a run of letters reads as a word, which xyz, abc and sinx do not."""
+    is_function = letters in NAMES or (letters[:-1] in NAMES and letters[-1] in "xyz")
+    is_spoken = re.fullmatch(r"(?=.*[aeiouAEIOU])(?!.*xy)[A-Za-z][a-z]{2,}", letters)
+    return bool(is_spoken) and not is_function and letters not in string.ascii_lowercase
 
 
 def _equal(gold: str, answer: str) -> bool:
@@ -173,6 +187,12 @@ def _mixed(match: re.Match[str]) -> str:
     return rf"({whole}+\frac{{{numerator}}}{{{denominator}}})" if numerator < denominator else match[0]
 
 
+def _for_gamma(match: re.Match[str]) -> str:
+    """Another symbol. The parser takes γ and Γ for one constant, or for the gamma function, so that γ + 1 is 1."""
+    symbol = rf"\xi_{{{match['letter']}}}"
+    return f"^{{{symbol}}}" if match["power"] else symbol
+
+
 class _Parser(latex2sympy2._Latex2Sympy):
     """math-verify's parser, called directly: `math_verify.parse` strips letters as units, and folds their case."""
 
@@ -199,6 +219,7 @@ def _parse(latex: str) -> Any:
     if notation.closing(f"({latex})", 0) != len(latex) + 1:  # the parser would be slow to find that out
         return None
     latex = re.sub(r"\\[a-zA-Z]+|d", lambda token: "{d}" if token[0] == "d" else token[0], latex)  # no differential
+    latex = _GAMMA.sub(_for_gamma, latex.replace("Γ", r"\Gamma ").replace("γ", r"\gamma "))
     config = latex2sympy2.ConversionConfig(lowercase_symbols=False)
     try:
         return _Parser(is_real=True, convert_degrees=True, config=config).parse(latex)

@@ -4,8 +4,8 @@ import re
 
 from ripo_jax.tasks import notation
 
-_MONTHS = "january february march april may june july august september october november december"
-_MONTH_NUMBERS = {name[:length]: n for n, name in enumerate(_MONTHS.split(), 1) for length in (3, 4, 9)}
+MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {name[:length]: n for n, name in enumerate(MONTHS.split(), 1) for length in (3, 4, 9)}
 _DAY = r"(?P<day>\d\d?)(?:\^?\{?(?:st|nd|rd|th)\}?)?"
 _MONTH = rf"(?P<month>{'|'.join(_MONTH_NUMBERS)})\.?"
 _YEAR = r"(?:(?:, ?| |-)(?P<year>\d{4}))?"

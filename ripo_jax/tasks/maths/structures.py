@@ -19,9 +19,16 @@ _FOR_ALL = re.compile(
     r",? ?(?:\\text\{for\} \\text\{all\}|for all|\\forall) ?[a-z](?: ?\\in ?\\mathbb\{\w\}(?:[_^]\S+)?)?(?=,|$)"
 )
 _VECTOR = re.compile(r"\\begin\{[pb]matrix\}((?:(?!\\end).)*)\\end\{[pb]matrix\}")
-_NAME = re.compile(  # x, AB, a_{n}, f(x), \angle ABC, Maximum, (x, y)
-    r"(?:(?:\\(?!pi|frac|sqrt|infty)[a-zA-Z]+|[A-Za-z ])(?:_\w|_\{[^{}]*\})?)+(?:\([\w, ]*\))?|\([^\d+-]*\)"
+_GREEK = "alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|rho|sigma|tau|phi|chi|psi|omega|ell"
+_INDEX = r"(?:_\w|_\{[^{}]*\})?"
+_SYMBOL = re.compile(
+    rf"""(?:(?:only|so|thus|hence)\ )?
+    (?: (?:\\Delta\ ?|Δ)? (?:[A-Za-zΑ-ω]|\\(?:var)?(?i:{_GREEK})) {_INDEX} (?:\ ?\([\w, ]*\))?  # x, a_n, f(x), Δt
+      | (?:m?\ ?\\angle\ ?)? [A-Z]{_INDEX} (?:\ ?[A-Z]{_INDEX}){{0,3}}  # the points of a figure
+      | \\?(?:max|min) )""",
+    re.VERBOSE,
 )
+_SUM_OF_LETTERS = re.compile(r"[A-Za-z](?: ?[+-] ?[A-Za-z])*")
 
 
 class Items(NamedTuple):
@@ -37,6 +44,13 @@ def equal(gold: str, answer: str) -> bool:
     if re.search(r"[<>]|\\[lgn]e\b", gold) and bool(_OR.search(gold)) != bool(_OR.search(answer)):
         return False
     return _same_items(gold, answer)
+
+
+def as_tuple(gold: str) -> str:
+    """A bare list of values as a tuple, so that its order counts. Anything else stays as it is."""
+    form, items = _items(gold)
+    is_values = not (_SIGNS.search(gold) or _OR.search(gold) or re.search(regions.RELATION, gold))
+    return f"({', '.join(items)})" if form == "list" and len(items) > 1 and is_values else gold
 
 
 def _same_span(gold: regions.Span, answer: regions.Span) -> bool:
@@ -119,19 +133,31 @@ def _variables(listed: Items) -> list[str]:
 def _named(text: str) -> tuple[str, str]:
     """`x = 3` as x and 3. The name is empty if there is none."""
     name, *rest = notation.split(text, r"(=|\\approx|\\in(?![a-z]))")
-    name = notation.plain(name)
-    if not rest or not _NAME.fullmatch(name):
+    if not rest or not _is_name(name):
         return "", text
-    return re.sub(r"[ {}]", "", name), " ".join(rest[1:])
+    return re.sub(r"[ {}]", "", notation.plain(name)), " ".join(rest[1:])
+
+
+def _is_name(text: str) -> bool:
+    """One symbol, words such as `Total cost`, or a tuple of symbols. A product or a function's value is no name."""
+    name = notation.plain(text)
+    if name.startswith("(") and name.endswith(")"):
+        return all(map(_SYMBOL.fullmatch, notation.split(name[1:-1], ",")))
+    if _SYMBOL.fullmatch(name):
+        return True
+    words = name.split()
+    is_prose = text.startswith(r"\text") or any(map(formulas.is_word, words))
+    return is_prose and all(word.isalpha() and units.is_noun(word) for word in words)
 
 
 def _same_statement(gold: str, answer: str) -> bool:
     (name, value), (given_name, given) = _named(gold), _named(answer)
     values, givens = _equated(value), _equated(given)
+    if len(values) > 1 and not (name and all(_is_name(one) or _same_part(values[-1], one) for one in values[:-1])):
+        return _same_relation(gold, answer)  # an equation, such as x^2 + y^2 = 1, whose left side counts
     if values and givens and (not name or not given_name or name == given_name):
-        if not (name or given_name) and len(values) > 1:  # an equation, such as x^2 + y^2 = 1
-            return _same_relation(gold, answer)
-        if all(_same_part(values[-1], one) for one in _claimed(givens)) or _same_relation(gold, answer):
+        claimed = givens if name and not given_name else _claimed(givens)
+        if all(_same_part(values[-1], one) for one in claimed) or _same_relation(gold, answer):
             return True
     is_solved = bool(name and values) and formulas.is_constant(values[-1])  # then 2x = 6 is no answer for x = 3
     return not is_solved and _same_relation(gold, answer)
@@ -148,7 +174,7 @@ def _equated(text: str) -> list[str]:
 
 def _claimed(sides: list[str]) -> list[str]:
     """The values that a chain asserts. In a + b = 3 + 4 = 7 the first side is only a name."""
-    return [side for side in sides[:-1] if not re.fullmatch(r"[A-Za-z](?: ?[+-] ?[A-Za-z])*", side)] + sides[-1:]
+    return [side for side in sides[:-1] if not _SUM_OF_LETTERS.fullmatch(side)] + sides[-1:]
 
 
 def _same_relation(gold: str, answer: str) -> bool:
@@ -188,7 +214,7 @@ def _same_quantity(gold: str, answer: str) -> bool:
         return True
     if {wanted.unit, given.unit} == {units.PERCENT, units.NONE}:  # 35% is 0.35, as well as 35 with its unit unsaid
         fractions = [f"({one.value})/100" if one.unit else one.value for one in (wanted, given)]
-        return formulas.equal(*fractions)
+        return (bool(wanted.unit) or formulas.is_share(wanted.value)) and formulas.equal(*fractions)
     # What looks like a unit on one side only may be mathematics: 6\text{ m} for 6m, or 30° for π/6.
     return bool(given.unit) != bool(wanted.unit) and formulas.equal(gold, answer)
 

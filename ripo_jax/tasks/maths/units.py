@@ -34,8 +34,18 @@ _NO_UNITS = re.compile(
     |least|most|than|above|below|over|under|plus|minus|negative|factorial|root|repeating|recurring|base|mod|modulo
     |zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:thir|four|fif|six|seven|eigh|nine)teen
     |(?:twen|thir|for|fif|six|seven|eigh|nine)ty|half|halve|third|(?:four|fif|six|seven|eigh|nin|ten)th
-    |(?:dozen|hundred|thousand|\w*illion)(?:th)?|mn|bn|mil|permille|bce?)s?|.*[或不零一二三四五六七八九十百千万亿].*""",
+    |(?:dozen|hundred|thousand|\w*illion)(?:th)?|mn|bn|mil|mio|grand|permille|bce?
+    |doubled|tripled|halved|never|cannot|wait|actually|mistake)s?|.*[或不零一二三四五六七八九十百千万亿].*""",
     re.VERBOSE,
+)
+_VERBS = {"is", "was", "seems", "looks", "fails", "would", "could", "might", "should", "does"}  # said of the value
+# One side may have these and the other not.
+_QUALIFIERS: Unit = frozenset(
+    (word, 1) for word in ("old", "each", "apiece", "total", "altogether", "long", "wide", "tall")
+)
+_MONEY = {"dollar", "cent", "euro", "pound", "yuan", "rupee"}
+_AFTER_PRICE = re.compile(
+    r"[ (]*(?:$|/|(?:per|each|every|apiece|in|for|on|total|altogether|more|left|profit|daily|weekly|monthly)\b)"
 )
 
 _CURRENCY = re.compile(r"(-?) ?(\\\$|[€£¥₹]) ?(.+)")
@@ -45,7 +55,8 @@ _ORDINAL = re.compile(
 _FRACTION = re.compile(r"\\frac\{ ?(\\text\{\w+\}) ?\}\{ ?(\\text\{\w+\}(?:\^\d|\^\{\d\})?) ?\}$")
 _START = re.compile(rf"\\text\{{|\^\\circ|\\mu\b|\\Omega\b|[%¢€£]|(?<![^\W\d]|\\){notation.WORD}")
 _PART = re.compile(
-    rf" ?(?:(?P<word>{notation.WORD}|[%¢€£$¥₹])|\^\{{?(?P<power>-?\d)\}}?|(?P<per>/)|\\cdot|[.()*']|-(?=\w))"
+    rf" ?(?:(?P<word>{notation.WORD}|[%¢€£$¥₹])|\^\{{?(?P<power>-?\d)\}}?|(?P<per>/)"
+    r"|\\cdot|[.()*]|(?<=s)'|'s\b|-(?=\w))"
 )
 
 
@@ -64,9 +75,9 @@ def read(text: str, expected: Unit = NONE) -> Quantity:
         if not _may_have_unit(value, tail):
             continue
         scale, rest = _scale(_spelt_out(tail))
-        unit = _unit(rest)
+        unit = _price_unit(currency, rest) if currency else _unit(rest)
         if unit is not None and (scale > 1 or (unit and unit == expected) or _is_marked(value, text[len(value) :])):
-            return Quantity(value if scale == 1 else rf"({value})\cdot {scale}", _unit(currency) or unit)
+            return Quantity(value if scale == 1 else rf"({value})\cdot {scale}", unit)
     return Quantity(text, _unit(currency) or NONE)
 
 
@@ -75,7 +86,21 @@ def agree(gold: Unit, answer: Unit) -> bool:
     said = [{name for name, _ in unit} for unit in (gold, answer)]
     if {"degree"} in said and said[0] | said[1] in ({"degree", "celsius"}, {"degree", "fahrenheit"}):
         return True
-    return not gold or not answer or gold == answer
+    return not gold or not answer or ((gold <= answer or answer <= gold) and gold ^ answer <= _QUALIFIERS)
+
+
+def is_noun(word: str) -> bool:
+    """Whether the word may name a thing, and neither changes a value nor doubts it."""
+    return not _is_no_unit(word, is_first=False)
+
+
+def _price_unit(currency: str, text: str) -> Unit | None:
+    """The currency. None unless the words after the price leave it as it is, which `M` and `cents` do not."""
+    unit, money = _unit(text), _unit(currency) or NONE
+    if unit is None or any(name in _MONEY and power > 0 for name, power in unit - money):
+        return None
+    first, _, rest = text.strip("( )").partition(" ")
+    return money | (unit & _QUALIFIERS) if _AFTER_PRICE.match(rest if _unit(first) == money else text) else None
 
 
 def _may_have_unit(value: str, tail: str) -> bool:
@@ -97,7 +122,8 @@ def _is_marked(value: str, tail: str) -> bool:
     word, is_apart = match[1], tail.startswith(" ")
     is_known = _name(word) in _NAMES.values() or word in _ABBREVIATIONS | _POWERS_BEFORE
     if len(word) <= 2:
-        return word in _UNLIKE_PRODUCTS or (len(word) == 2 and is_known and is_apart and value[-1].isdigit())
+        is_decimal = bool(re.fullmatch(r"-?[\d.]+(?:e[+-]?\d+| ?\\times ?10\^\d+)?", value))  # unlike 1/2 mg
+        return word in _UNLIKE_PRODUCTS or (len(word) == 2 and is_known and is_apart and is_decimal)
     is_word = word not in string.ascii_lowercase and (len(word) > 3 or word[1] in "aeiou")
     return is_known or (is_apart and is_word)
 
@@ -150,7 +176,8 @@ def _unit(text: str) -> Unit | None:
 
 def _is_no_unit(word: str, is_first: bool) -> bool:
     is_variable = len(word) == 1 and word < "\u0400" and (is_first or word != "a")  # but "dollars a day"
-    return is_variable or word in formulas.NAMES or bool(_NO_UNITS.fullmatch(word.lower()))
+    is_verb = is_first and word.lower() in _VERBS
+    return is_variable or is_verb or word in formulas.NAMES or bool(_NO_UNITS.fullmatch(word.lower()))
 
 
 def _name(word: str) -> str:
