@@ -175,6 +175,8 @@ def update(work: Workload, overrides: dict[str, Any]) -> dict[str, Any]:
         "attention": layout.compute.attention.name,
         "remat": {length: layout.compute.remat(length) for length in layout.packer.lengths},
         "tokens_per_second": lengths.sum() / result["seconds"],
+        "peak_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+        "estimated_bytes": layout.peaks()["update"],
         "utilisation": bench.share_of_peak(flops, result["seconds"], layout.machines.chip.flops),
     }
 
