@@ -31,7 +31,7 @@ def summary(run: epath.Path, curves: bool) -> Result:
     found["entropy"] = [row["entropy"] for row in metrics]
     found["spike"] = max(norms) / statistics.median(norms) if norms else 1.0
     found["skipped_updates"] = sum(row["skipped_updates"] for row in metrics)
-    for bound in ("low", "high"):
+    for bound in ("low", "high") if "clipped_low_by_decade" in metrics[0] else ():  # an own objective has no bounds
         shares = np.array([[row[f"clipped_{bound}_by_decade"], row["tokens_by_decade"]] for row in metrics], float)
         found[f"clipped_{bound}"] = float(np.nansum(shares.prod(axis=1)) / steps)
     for name in ("kl", "hinge_active", "effective_negatives", "sampling_rounds"):
