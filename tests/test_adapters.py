@@ -103,6 +103,7 @@ def test_its_own_template_comes_before_the_base_s(tmp_path):
     assert Tokenizer(ModelFiles(str(folder))).template.source == "tuned"
 
 
+@pytest.mark.slow
 def test_a_run_exports_it_merged_and_notices_another(model_dir, tmp_path):
     folder, run = write_adapter(tmp_path / "tuned", model_dir), tmp_path / "run"
     config = tiny.run_config(folder, tmp_path, steps=1, model__lora_rank=2, train__learning_rate=1e-9)

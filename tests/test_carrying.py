@@ -73,6 +73,7 @@ def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, tra
 
 
 @pytest.mark.parametrize(("objective", "recompute"), [("disco", False), ("ripo", True)])
+@pytest.mark.slow
 def test_the_first_update_sees_that_the_policy_has_moved(settings, trained, tmp_path, objective, recompute):
     """Neither the shortcut for an unmoved policy nor recomputed old log-probs may make a carried token's ratio 1."""
     config = settings(objective, train__recompute_old=recompute, train__minibatch_prompts=4, rollout__slots=28, **CARRY)
@@ -96,6 +97,7 @@ def test_a_resume_is_exact(settings, tmp_path, objective):
         chex.assert_trees_all_equal(*(tiny.stored(tmp_path / run, 4, item) for run in ("whole", "parts")))
 
 
+@pytest.mark.slow
 def test_a_branch_with_other_groups_starts_the_carried_prompts_again(settings, trained, tmp_path):
     loop.train(settings(steps=1, rollout__slots=28, **CARRY), tmp_path / "first", devices=ONE)
     carried = checkpoints.find(path(tmp_path / "first")).progress().carried

@@ -48,6 +48,7 @@ def zero(file, share, size=4096):
         stream.write(bytes(size))
 
 
+@pytest.mark.slow
 def test_the_best_step_outlives_keep_until_there_is_a_better(settings, tmp_path):
     """The reward is that of the step, whatever the answer."""
     run = tmp_path / "run"
@@ -126,6 +127,7 @@ def test_metrics_that_are_lost_for_good_stop_a_resume_until_that_is_accepted(run
     assert [change["what"] for change in json.loads((run / "config.json").read_text())["changes"]] == ["metrics"]
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_gives_one_message_and_loses_no_checkpoint(run, settings, tmp_path):
     """A limit on the size of files stands for a full disk."""
     limit = (

@@ -103,6 +103,7 @@ def test_training_evaluates_keeps_every_sample_and_takes_the_same_course(evaluat
     assert scalars(run, f"eval/{rows[1]['source']}/avg") == [(r["step"], pytest.approx(r["avg"])) for r in rows[1::2]]
 
 
+@pytest.mark.slow
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(evaluated, tmp_path, monkeypatch):
     """The 13 problems take two rounds at each evaluation. The ninth round of all is the last evaluation's second."""
     run, config, attempt, asked = tmp_path / "run", evaluated(), Attempter.__call__, []
@@ -126,6 +127,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(evaluated, tmp_path,
     assert tiny.rows(run / "eval.jsonl") == tiny.rows(tmp_path / "whole/eval.jsonl")
 
 
+@pytest.mark.slow
 def test_results_of_steps_that_run_again_are_set_aside(evaluated, tmp_path):
     run = tmp_path / "run"
     first = loop.train(evaluated(eval__every=1), run, devices=ONE)
@@ -171,6 +173,7 @@ def test_the_command(evaluated, tmp_path, capsys, monkeypatch):
     assert line.split()[1:] == [f"{value:.1f}" for value in (*values, np.mean(values))]
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_one_run_across_launches(settings, tmp_path, monkeypatch):
     opened, logged = [], []
     run = types.SimpleNamespace(

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import needs
+import pytest
 
 STAND_INS = """
 import ctypes, pytest
@@ -19,6 +20,7 @@ def test_later():
 """
 
 
+@pytest.mark.slow
 def test_a_test_that_hangs_is_named_and_ended_and_the_others_still_run(tmp_path):
     make = ["make", "--dry-run", "--no-print-directory", "--old-file=install", "test-gpu", "GPU_TEST_SECONDS=3"]
     line = subprocess.check_output(make, cwd=needs.ROOT, text=True).replace("\\\n", "")

@@ -43,6 +43,7 @@ def evaluated(settings, tmp_path):
     return lambda *args, **changes: settings(*args, **keys | changes)
 
 
+@pytest.mark.slow
 def test_another_model_at_the_same_path_is_refused_and_the_same_at_another_is_not(evaluated, tmp_path):
     model, run = tiny.write_model(tmp_path / "model"), tmp_path / "run"
     config = evaluated(model__path=str(model), model__lora_rank=2)
@@ -148,6 +149,7 @@ def own(tmp_path):
         ("marks/values.py", "PARITY = 1", "PARITY  = 0", "The module marks.values, which the reward imports, has"),
     ],
 )
+@pytest.mark.slow
 def test_an_edited_reward_is_refused_until_it_is_accepted(file, old, new, message, own, evaluated, tmp_path):
     def config(steps):
         return evaluated(task__reward=f"{own}/reward.py:reward", steps=steps)
@@ -190,6 +192,7 @@ def test_a_worker_that_is_replaced_does_not_take_up_an_edit(tmp_path):
             grader.submit("", Problem([], "")).result()
 
 
+@pytest.mark.slow
 def test_an_objective_s_module_is_seen_to_change_and_its_new_version_runs(settings, tmp_path):
     source = "import amount\ndef loss(logp, batch):\n    return -logp.mean(), {'amount': amount.VALUE}\n"
     (tmp_path / "own.py").write_text(source)
@@ -206,6 +209,7 @@ def test_an_objective_s_module_is_seen_to_change_and_its_new_version_runs(settin
     assert {name for name in plots if name.startswith(("own", "clipped"))} == {"own_1_amount"}
 
 
+@pytest.mark.slow
 def test_the_command_refuses_an_edited_tool_and_names_the_change_at_the_end(settings, tmp_path, capsys):
     (tool := tmp_path / "tool.py").write_text("def a(text, problem):\n    return '1'\n")
     flags = [processes.config_flag(settings(tool__name=f"{tool}:a", steps=1), tmp_path), f"--workdir={tmp_path}/run"]
@@ -217,6 +221,7 @@ def test_the_command_refuses_an_edited_tool_and_names_the_change_at_the_end(sett
     assert "The tool was changed after step 1." in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_carried_answers_keep_no_grade_of_an_earlier_reward(settings, tmp_path):
     (file := tmp_path / "own.py").write_text("def reward(response, problem):\n    return 0\n")
     keys = {"task__reward": f"{file}:reward", "rollout__spare_prompts": 3, "rollout__max_new_tokens": 44}

@@ -154,6 +154,7 @@ def test_a_branch_goes_on_from_its_parent_under_new_settings(settings, tmp_path)
     assert json.loads((child / "config.json").read_text())["branched_from"] == [str(parent), 2]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_deleted_or_is_a_link_stops_nothing(settings, tmp_path, monkeypatch):
     run, keep = tmp_path / "run", {"checkpoint__every": 1, "checkpoint__keep": 1}
     loop.train(settings(steps=1, **keep), run, devices=ONE)

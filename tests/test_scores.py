@@ -120,6 +120,7 @@ def test_what_is_an_outage(error, expected):
     assert outages.is_outage(error) == expected
 
 
+@pytest.mark.slow
 def test_a_judge_that_refuses_every_third_call_changes_nothing(judge, settings, tmp_path):
     judge.status = lambda call, _: 200 if call % 3 else 429
     flaky = loop.train(settings(task__reward=judge.reward), tmp_path / "flaky", devices=ONE)
@@ -225,6 +226,7 @@ def test_with_no_number_from_the_reward_cut_off_answers_have_no_score(own, tmp_p
         measured(own("1 if response[-1] == 'a' else -1", **keys), tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_the_last_table_is_of_the_reward_as_it_is_now(own, tmp_path, capsys):
     for expression in ("1", "0"):
         flags = [processes.config_flag(own(expression, eval__every=1), tmp_path), f"--workdir={tmp_path / 'run'}"]
@@ -289,6 +291,7 @@ def test_the_likely_cause_of_a_stall(row, cause):
     assert "steps 3 to 7" in note and cause in note
 
 
+@pytest.mark.slow
 def test_a_stall_that_begins_later_is_named_soon_and_at_the_end(own, tmp_path, capsys):
     """It goes on across a resume."""
     run = tmp_path / "run"

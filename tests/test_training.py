@@ -137,6 +137,7 @@ def test_a_resumed_run_repeats_an_unbroken_one(objective, changes, items, settin
         assert max(row["sampling_rounds"] for row in unbroken) > 1 and unbroken[-1]["kl_ref"] > 1e-4
 
 
+@pytest.mark.slow
 def test_a_run_is_extended_but_not_turned_into_another(settings, tmp_path):
     run = tmp_path / "run"
     first = loop.train(settings(), run, devices=ONE)
@@ -315,6 +316,7 @@ def test_dynamic_sampling_trains_on_the_first_groups_whose_live_answers_are_mixe
     assert row["groups_by_success"][0] == row["groups_by_success"][4] == 0
 
 
+@pytest.mark.slow
 def test_a_run_that_dynamic_sampling_stopped_goes_on_with_more_rounds(settings, tmp_path):
     dapo, run = functools.partial(settings, "dapo", rollout__group_size=7), tmp_path / "run"
     with pytest.raises(UserError, match="max_rounds resumes"):
@@ -337,6 +339,7 @@ def test_the_critic_learns(settings, tmp_path):
     assert metrics[0]["updates"][0]["value_loss"] == 0.5 and metrics[-1]["value_loss"] < 0.05
 
 
+@pytest.mark.slow
 def test_trpa_with_four_levels_in_bfloat16(settings, tmp_path):
     changes = {"objective__levels": "input", "objective__tis_cap": 2, "task__require_finished": True}
     config = settings("trpa", "signed", steps=1, model__dtype="bfloat16", train__minibatch_prompts=4, **changes)
