@@ -119,13 +119,12 @@ class Evaluator:
 
         Only at the step that is `wanted` is it an error if there can be none.
         """
-        results, done = [], {(row["step"], row["source"]) for row in self.results()}
+        results, stored, current = [], self._store.results(), self.results()
         for source in self._benchmarks.sources:
-            earlier = self._earlier_lines(source)
+            done = {row["step"] for row in current if row["source"] == source.name}
+            earlier = self._earlier_lines(source, stored)
             name = self._benchmarks.file(source, 0).rpartition("/")[2]
-            for step in sorted({*self._store.steps_with(name), *earlier}):
-                if (step, source.name) in done:
-                    continue
+            for step in sorted(self._store.steps_with(name, done) | (earlier.keys() - done)):
                 with self._store.locked_if_free(step) as free:
                     samples = self._stored_samples(source, step, earlier.get(step)) if free else []
                     is_complete = len(samples) == len(source) * self._samples
@@ -139,10 +138,9 @@ class Evaluator:
             return row["pass_threshold"] == self._task.pass_threshold
         return self._task.pass_threshold is None and tables.holds_without_wrong_score(row, self._is_own_reward)
 
-    def _earlier_lines(self, source: Prompts) -> dict[int, dict[str, Any]]:
+    def _earlier_lines(self, source: Prompts, rows: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
         """By step, those whose samples were drawn as they would be now: a parent's, or the first release's."""
         file, first = self._benchmarks.file, self._attempt.environment.first_settings
-        rows = self._store.results()
         return {
             r["step"]: r for r in rows if r["file"].endswith((file(source, r["step"]), file(source, r["step"], first)))
         }

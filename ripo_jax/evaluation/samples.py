@@ -34,11 +34,12 @@ class Store:
         return read_rows(self._run / "eval.jsonl")
 
     @hosts.on_leader
-    def steps_with(self, name: str) -> list[int]:
-        """Those that have a file of samples of this name."""
+    def steps_with(self, name: str, other_than: set[int]) -> set[int]:
+        """Those that have a file of samples of this name. In a bucket, each that is looked at costs a request."""
         folder = self._run / "eval"
         with storage.explained(folder):
-            return sorted(int(s) for s in storage.names(folder) if s.isdecimal() and (folder / s / name).exists())
+            steps = [step for step in storage.names(folder) if step.isdecimal() and int(step) not in other_than]
+            return {int(step) for step in steps if (folder / step / name).exists()}
 
     @contextlib.contextmanager
     def locked(self, step: int, stop: Stop) -> Iterator[None]:

@@ -50,8 +50,8 @@ class Scorer:
             self._amend(file, samples, dict(zip(places, again, strict=True)))
             left = self._without_verdict(samples)
             # A reward that is known to work may still raise on every answer to a hard benchmark. Those are wrong.
-            are_wrong = all(samples[i]["status"] in scores.WRONG for i in left) and self._lowest_known() is not None
-            if left and not are_wrong:
+            all_failed = all(samples[i]["status"] in scores.WRONG for i in left)
+            if left and (not all_failed or self._lowest_known() is None):
                 raise no_result(len(left), next((grade.detail for grade in again if grade.detail), scores.ALL_NONE))
         grades = list(map(figures.grade_of, samples))
 

@@ -63,9 +63,8 @@ def of(columns: Columns) -> Options | None:
     if not isinstance(value, dict):
         return None
     given = {text(label).upper(): text(option) for label, option in value.items() if option is not None}
-    if not 2 <= len(given) <= len(_LETTERS) or not all(
-        len(label) == 1 for label in given
-    ):  # a column of settings may have that name too
+    are_labels = all(len(label) == 1 for label in given)  # a column of settings may have that name too
+    if not (are_labels and 2 <= len(given) <= len(_LETTERS)):
         return None
     bare = [re.sub(rf"^\(?{re.escape(label)}[.):]\s*", "", option) for label, option in given.items()]
     is_lettered = all(short != option for short, option in zip(bare, given.values(), strict=True))

@@ -79,12 +79,12 @@ def _last_box(text: str) -> str:
 def _last_boxes(text: str) -> tuple[str, int, int]:
     """The content, start and end of the last box and of those that only `or`, `and` or a comma parts from it."""
     boxes = list(_BOX.finditer(text))
-    close = _closing(text, boxes[-1].end(), len(text)) if boxes else None
+    close = closing_brace(text, boxes[-1].end(), len(text)) if boxes else None
     if close is None or not (last := text[boxes[-1].end() : close].strip()):
         return "", 0, 0
     parts, start = [last], boxes[-1].start()
     for later, box in itertools.pairwise(reversed(boxes)):
-        if (end := _closing(text, box.end(), later.start())) is None:
+        if (end := closing_brace(text, box.end(), later.start())) is None:
             break
         gap = _FILLER.sub("", text[end + 1 : later.start()])
         if not (_OR.fullmatch(gap) or gap in ("", ",", ";", "/", "and", ",and")):
@@ -100,7 +100,7 @@ def _answer_line(text: str) -> str:
     if not ends or not (match := _DISPLAY_OR_LINE.match(text, ends[-1])):
         return ""
     line = "".join(match.groups("")).partition("<|")[0]  # a base model may write a chat token that is no stop token
-    if _closing(line + "}", 0, len(line) + 1) != len(line):  # a box is left open, or the marker is inside one
+    if closing_brace(line + "}", 0, len(line) + 1) != len(line):  # a box is left open, or the marker is inside one
         return _last_box(line if _BOX.search(line) else text)
     whole = line + text[match.end() :].partition("\n")[0].partition("<|")[0]  # a formula may not end the line
     box, start, end = _last_boxes(line)
@@ -132,7 +132,7 @@ def _last_number(text: str) -> str:
     if not numbers:
         return ""
     last, boxes = numbers[-1], list(_BOX.finditer(text))
-    if boxes and boxes[-1].end() <= last.start() < (_closing(text, boxes[-1].end(), len(text)) or 0):
+    if boxes and boxes[-1].end() <= last.start() < (closing_brace(text, boxes[-1].end(), len(text)) or 0):
         return _last_box(text)
     hedged = len(numbers) > 1 and _OR.fullmatch(_FILLER.sub("", text[numbers[-2].end() : last.start()]))
     before = text[max(last.start() - 40, 0) : last.start()].rpartition("\n")[2]
@@ -149,7 +149,7 @@ def _bare(number: str) -> str:
     return re.sub("^[Nn]egative ", "-", number)
 
 
-def _closing(text: str, start: int, stop: int) -> int | None:
+def closing_brace(text: str, start: int, stop: int) -> int | None:
     """Where the brace that is open at `start` closes, if that is before `stop`."""
     depth = 1
     for brace in _BRACE.finditer(text, start, stop):

@@ -37,7 +37,7 @@ def for_own_reward(value: Any) -> str | list[str]:
 
 def for_built_in(key: str | None, value: Any, prompt: str, trusted: bool) -> str | list[str]:
     """A list as text is one answer if the prompt asks for a list. If `trusted`, so is an object as text."""
-    cell = ground_truth(decoded(value)) if isinstance(decoded(value), dict) else value
+    cell = ground_truth(outer) if isinstance(outer := decoded(value), dict) else value
     value = decoded(cell)
     if is_list_as_text(cell) and _ASKS_FOR_LIST.search(prompt):
         return text(cell)
@@ -77,9 +77,7 @@ def _final_answer(gold: str) -> str:
     """What a worked solution ends in. Any other gold is returned as it is."""
     if quoted := _QUOTED.fullmatch(gold):
         return quoted[1]
-    gold = gold.rpartition("</think>")[2].strip()
-    if (after := _after_hashes(gold)) != gold:
-        gold = after
+    gold = _after_hashes(gold.rpartition("</think>")[2].strip())
     _, opened, tagged = gold.rpartition("<answer>")
     if opened and "</answer>" in tagged:
         gold = tagged.partition("</answer>")[0].strip()
@@ -95,7 +93,7 @@ def _in_boxes(solution: str) -> str:
     """
     start, *rest = _BOX.split(solution)
     values = [extraction.final_answer(f"\\boxed{part}", "boxed") for part in rest]
-    outline = "@".join(part.replace("@", "") for part in [start, *(part[_box_length(part) :] for part in rest)])
+    outline = "@".join(part.replace("@", "") for part in [start, *map(_after_box, rest)])
     *earlier, sentence = (part for part in _SENTENCE_END.split(outline) if "@" in part)
     last = values[-sentence.count("@") :]
     if earlier and _PART.match(sentence):
@@ -110,14 +108,11 @@ def _in_boxes(solution: str) -> str:
     return f"({joined})" if found[1] else joined
 
 
-def _box_length(text: str) -> int:
-    """Up to the brace that closes its first."""
-    depth = 0
-    for brace in re.finditer(r"(?s)\\.|[{}]", text):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if brace[0] == "}" and not depth:
-            return brace.end()
-    return 0
+def _after_box(text: str) -> str:
+    """What follows the braces that it begins with. All of it, if it has none or they stay open."""
+    opening = re.match(r"\s*\{", text)
+    end = extraction.closing_brace(text, opening.end(), len(text)) if opening else None
+    return text if end is None else text[end + 1 :]
 
 
 def _after_marker(solution: str) -> str:

@@ -87,7 +87,7 @@ def opened(
             fresh = origin and not checkpoints.steps(folder.path / "checkpoints")
             parent = branching.Parent(*origin, config, accept_changes) if origin and fresh else None
             setup = Setup(config, devices, parent.record if parent else folder.record, outside.settings)
-            reread = setup.is_reread
+            reread = setup.is_reread()
             outside.grader.wait_until_ready()
         facts: dict[str, Any] = setup.facts() | outside.facts | {"branched_from": origin}
         hosts.agree(facts | {"model_location": None})

@@ -1,7 +1,6 @@
 """Builds the parts of a run from its config. All that can be wrong shows here, before any weight is loaded."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -97,7 +96,6 @@ class Setup:
         with blamed_on(Path(self.config.objective["name"].rsplit(":", 1)[0]).expanduser()):
             jax.eval_shape(jax.grad(self.layout.objective, has_aux=True), batch.old_logp, batch)
 
-    @functools.cached_property
     def is_reread(self) -> bool:
         """Whether the run's source and model are unchanged, but now give other problems or another end of an answer."""
         if "began_under_rules" in self._record or not (recorded := self._record.get("data_fingerprint")):
