@@ -17,7 +17,7 @@ test-slow: install
 
 # A run on two local hosts must survive 20 seeded faults. For others: make test-faults ARGS=--fault-seed=1
 test-faults: install
-	.venv/bin/python -m pytest tests/test_unattended.py -k restarting_loop --capture=no --faults=20 $(ARGS)
+	.venv/bin/python -m pytest tests/cli/test_unattended.py -k restarting_loop --capture=no --faults=20 $(ARGS)
 
 # Compiles for a TPU slice, on any x86 Linux machine. libtpu gets a folder of its own, so that nothing else loads it.
 test-tpu: install

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import parts, processes, random_model, workloads
-from ripo_jax.errors import UserError, unknown
+from ripo_jax.core.errors import UserError, unknown
 
 _REPEATS = 3
 _WITHOUT_PEER = ["kernels", "decode", "update", "step"]

@@ -22,14 +22,14 @@ import numpy as np
 
 from benchmarks import timing
 from ripo_jax import config as configs
-from ripo_jax import hardware
-from ripo_jax.episodes import Answer, Group
+from ripo_jax.cluster import hardware
+from ripo_jax.core.episodes import Answer, Group
+from ripo_jax.learner.gradient import to_batch
 from ripo_jax.models import backends, comparisons, costs, weights
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.rollout.sampling import Sampling
-from ripo_jax.rollout.sizes import token_bytes
-from ripo_jax.training.gradient import to_batch
-from ripo_jax.training.layout import Layout, architecture
+from ripo_jax.planning.layout import Layout, architecture
+from ripo_jax.sampler.sampling import Sampling
+from ripo_jax.sampler.sizes import token_bytes
 from ripo_jax.training.state import Progress, RunState
 
 QWEN3_1_7B = {
@@ -79,8 +79,10 @@ class Bench:
         values.update({"rollout": sizes | {"max_new_tokens": limit}, "train": {"minibatch_prompts": work.prompts // 2}})
         values.update_from_flattened_dict({"model.path": "random", "task.train": "random", **overrides})
         config = configs.check(values)
-        self.work, self.layout = work, Layout(config, architecture(config, work.model), hardware.present(jax.devices()))
-        mesh, sampling = self.layout.mesh(jax.devices()), Sampling(self.layout.arch.vocab, stop_ids=())
+        self.work = work
+        self.layout = Layout(config, architecture(config, work.model), hardware.present(jax.devices()))
+        mesh = self.layout.mesh(jax.devices())
+        sampling = Sampling(self.layout.arch.vocab, stop_ids=())
         self.sampler, self.updater = self.layout.sampler(mesh, sampling), self.layout.updater(mesh, sampling)
         self.state = RunState(
             self.updater.optimizer.init(random_model(weights.abstract(self.layout.arch, mesh, self.layout.dtype)))
@@ -143,10 +145,12 @@ def kernels(work: Workload) -> dict[str, Any]:
 
 def decode(bench: Bench) -> dict[str, Any]:
     """Whole rollouts with every slot busy: copying the weights, prefill and the host's work are all on the clock."""
-    work, layout = bench.work, bench.layout
+    work = bench.work
+    layout = bench.layout
     lengths = np.full((work.prompts, work.group_size), work.new_tokens)
     result = timed(functools.partial(bench.generate, lengths), repeats=2)
-    steps, replicas = bench.sampler.counts["decode_steps"], len(bench.sampler.replicas)
+    steps = bench.sampler.counts["decode_steps"]
+    replicas = len(bench.sampler.replicas)
     cache = costs.cached_tokens_read(np.full(work.prompts, work.prompt_tokens), lengths)
     read = cache * token_bytes(layout.arch, layout.dtype, 1)
     read += steps * replicas * costs.weights_read(layout.arch) * layout.dtype.itemsize
@@ -161,7 +165,8 @@ def decode(bench: Bench) -> dict[str, Any]:
 def update(work: Workload, overrides: dict[str, Any]) -> dict[str, Any]:
     """One gradient and optimizer step. Padding and recomputation take time, but do not count as work."""
     bench = Bench(work, work.update_limit, {"train.recompute_old": False} | overrides)
-    layout, rng = bench.layout, np.random.default_rng(0)
+    layout = bench.layout
+    rng = np.random.default_rng(0)
     lengths = costs.long_tailed((work.prompts // 2, work.group_size), work.update_median, work.update_limit)
 
     def answer(n: int) -> Answer:

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks import processes, timing
-from ripo_jax.rollout.sampler import Sampler
+from ripo_jax.sampler.sampler import Sampler
 
 
 def main(job: dict[str, Any]) -> None:

@@ -18,7 +18,8 @@ def describe(size: int) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     packages = {package: importlib.metadata.version(package) for package in ("jax", "jaxlib")}
-    x, product = jax.random.normal(jax.random.key(0), (size, size)), jax.jit(jnp.matmul)
+    x = jax.random.normal(jax.random.key(0), (size, size))
+    product = jax.jit(jnp.matmul)
     seconds = timing.in_turn({"product": lambda: product(x, x).block_until_ready()}, 20)["product"]
     return {
         "platform": jax.default_backend(),

@@ -10,12 +10,17 @@ from benchmarks import processes, random_model, workloads
 from benchmarks.results import Cell, Result, Target, median, ratio
 from benchmarks.workloads import Sizes, Workload
 from ripo_jax.models import costs
-from ripo_jax.rollout.sizes import token_bytes
+from ripo_jax.sampler.sizes import token_bytes
 
 NAMES = ("long", "short", "ragged", "uniform", "disco", "launch", "scaling")
 WITH_PEER = ("long", "short", "ragged")
-_SECONDS, _COMPILING, _MEMORY = "seconds", "compiling, s", "peak memory, GB"
-_SPEED, _SHARE, _WORK, _CACHE = "tokens a second", "share of matrix speed, %", "arithmetic, GFLOP", "cache, GB"
+_SECONDS = "seconds"
+_COMPILING = "compiling, s"
+_MEMORY = "peak memory, GB"
+_SPEED = "tokens a second"
+_SHARE = "share of matrix speed, %"
+_WORK = "arithmetic, GFLOP"
+_CACHE = "cache, GB"
 _GRADIENT_TOLERANCE = 1e-4
 _SLACK_GB = 0.25  # for compiling more row lengths, and a longer row's activations
 
@@ -43,7 +48,9 @@ class Parts:
         return self._against_trl(self._additions(), "additions", rows=16, speed_up=3.5)
 
     def ragged(self) -> Result:
-        shape, middle, slots = self.sizes.ragged, self.sizes.ragged_median, self.sizes.ragged_slots
+        shape = self.sizes.ragged
+        middle = self.sizes.ragged_median
+        slots = self.sizes.ragged_slots
         work = Workload(self.model, shape, workloads.additions(shape.prompts), system_prompt="")
         lengths = costs.long_tailed((shape.prompts,), middle, shape.new_tokens)
         job = {"model": self.model, "prompts": work.prompts, "lengths": lengths.tolist(), "slots": slots}
@@ -99,14 +106,17 @@ class Parts:
         return Result(about, columns, [target], {"runs": runs})
 
     def scaling(self) -> Result:
-        base, width = self.sizes.scaling, self.sizes.thin_width
+        base = self.sizes.scaling
+        width = self.sizes.thin_width
         model = random_model.write(self.folder / "thin", width, ends=False)
         shapes = {
             "base": base,
             "10× prompts": base._replace(prompts=10 * base.prompts),
             "10× length": base._replace(new_tokens=10 * base.new_tokens),
         }
-        raw, columns, targets = {}, {}, []
+        raw = {}
+        columns = {}
+        targets = []
         for name, shape in shapes.items():
             work = Workload(model, shape, workloads.additions(shape.prompts))
             raw[name] = processes.ours("steps", self._job(work, "grpo", {}) | {"as_a_real_model": True})
@@ -154,7 +164,8 @@ class Parts:
             + 3 * work.forward_flops(step["prompts"], step["lengths"], step["mixed"] if skips else True)
             for step in steps
         ]
-        tokens, seconds = [int(np.sum(step["lengths"])) for step in steps], [step["seconds"] for step in steps]
+        tokens = [int(np.sum(step["lengths"])) for step in steps]
+        seconds = [step["seconds"] for step in steps]
         column: dict[str, Cell] = {_SECONDS: seconds}
         for key in (key for key in steps[0] if key.startswith("seconds_")):
             column[f"  {key.removeprefix('seconds_')}"] = [step.get(key, 0) for step in steps]

@@ -30,8 +30,10 @@ def peer(script: str, job: dict[str, Any]) -> dict[str, Any]:
 
 def peer_python() -> Path:
     """Creates the peers' environment on first use, and again when its requirements have changed."""
-    folder, wanted = ROOT / ".venv" / "trl", ROOT / "benchmarks" / "requirements-trl.txt"
-    python, installed = folder / "bin" / "python", folder / "installed.txt"
+    folder = ROOT / ".venv" / "trl"
+    wanted = ROOT / "benchmarks" / "requirements-trl.txt"
+    python = folder / "bin" / "python"
+    installed = folder / "installed.txt"
     if not installed.exists() or installed.read_text() != wanted.read_text():
         print(f"Installing TRL in {folder}.", flush=True)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)

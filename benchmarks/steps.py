@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks import processes, timing
 from ripo_jax import cli
-from ripo_jax.rollout import sizes
+from ripo_jax.sampler import sizes
 
 
 def _rows(file: Path) -> list[dict[str, Any]]:
@@ -36,7 +36,8 @@ def _step(workdir: Path, metrics: dict[str, Any]) -> dict[str, Any]:
 
 def _timed_steps(job: dict[str, Any], spans: dict[int, list[timing.Span]]) -> dict[str, Any]:
     """Waits for them."""
-    workdir, repeats = Path(job["workdir"]), job["repeats"]
+    workdir = Path(job["workdir"])
+    repeats = job["repeats"]
     while True:
         time.sleep(0.25)
         rows = _rows(workdir / "metrics.jsonl")

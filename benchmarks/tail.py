@@ -14,12 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.accelerator import QWEN3_1_7B
-from ripo_jax import config, config_files, hardware
+from ripo_jax import config, config_files
+from ripo_jax.cluster import hardware
+from ripo_jax.planning.layout import Layout, architecture
 from ripo_jax.rollout.carrying import Carried, Quota
-from ripo_jax.rollout.drafts import Draft, Prompt
-from ripo_jax.rollout.scheduler import Scheduler
-from ripo_jax.rollout.sizes import Sizes
-from ripo_jax.training.layout import Layout, architecture
+from ripo_jax.sampler.drafts import Draft, Prompt
+from ripo_jax.sampler.scheduler import Scheduler
+from ripo_jax.sampler.sizes import Sizes
 
 _PROMPT_TOKENS = 128
 _SIGMA = 0.8  # of the log-length, as in `costs.long_tailed`; half of the variance is the problem's
@@ -43,10 +44,12 @@ def problems(rollout: config.Rollout, median: float) -> Iterator[np.ndarray]:
 
 def simulate(rollout: config.Rollout, sizes: Sizes, replicas: int, coming: Iterator[np.ndarray]) -> Iterator[Step]:
     lengths = np.zeros((0, rollout.group_size), int)
-    drawn, ages = lengths.copy(), np.zeros(0, int)
+    drawn = lengths.copy()
+    ages = np.zeros(0, int)
     while True:
         new = np.array(list(itertools.islice(coming, rollout.prompts + rollout.spare_prompts - len(ages))))
-        lengths, before = np.vstack([lengths, new]), np.vstack([drawn, 0 * new])
+        lengths = np.vstack([lengths, new])
+        before = np.vstack([drawn, 0 * new])
         ages = np.append(ages, [0] * len(new))
         quota = Quota.of([Carried(0, age) for age in ages], rollout.prompts, rollout.max_staleness)
         drawn = before.copy()
@@ -60,10 +63,13 @@ def _decode(lengths: np.ndarray, drawn: np.ndarray, quota: Quota, sizes: Sizes, 
     """Advances `drawn` [Q, G] in place until the quota is met. Returns the decode steps and the prefilled tokens."""
     queue: collections.deque[list[Draft]] = collections.deque()
     for q in np.flatnonzero(np.any(drawn < lengths, axis=1)):
-        prompt, numbers = Prompt([0] * _PROMPT_TOKENS), q * lengths.shape[1] + np.flatnonzero(drawn[q] < lengths[q])
+        prompt = Prompt([0] * _PROMPT_TOKENS)
+        numbers = q * lengths.shape[1] + np.flatnonzero(drawn[q] < lengths[q])
         queue.append([Draft(prompt, 0, sizes.max_tokens - _PROMPT_TOKENS, n, [0] * drawn.flat[n]) for n in numbers])
     schedulers = [Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for _ in range(replicas)]
-    steps, prefilled, ends = 0, 0, lengths.ravel().tolist()
+    steps = 0
+    prefilled = 0
+    ends = lengths.ravel().tolist()
     while not quota.is_met(np.all(drawn == lengths, axis=1)):
         longest = 0
         for scheduler in schedulers:
@@ -71,7 +77,8 @@ def _decode(lengths: np.ndarray, drawn: np.ndarray, quota: Quota, sizes: Sizes, 
             for draft in list(scheduler.running):
                 count = min(scheduler.budget(draft), ends[draft.number] - len(draft.tokens))
                 draft.tokens += [0] * count
-                drawn.flat[draft.number], longest = len(draft.tokens), max(longest, count)
+                drawn.flat[draft.number] = len(draft.tokens)
+                longest = max(longest, count)
                 if len(draft.tokens) == ends[draft.number]:
                     scheduler.release(draft)
         steps += longest

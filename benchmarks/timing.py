@@ -33,9 +33,11 @@ def on_compiling(note: Callable[[Span], None]) -> None:
 
 def covered(spans: Iterable[Span]) -> float:
     """The seconds that lie in any span. Traces nest, so a sum would be too large."""
-    total, reached = 0.0, -math.inf
+    total = 0.0
+    reached = -math.inf
     for start, end in sorted(spans):
-        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+        total = total + max(end - max(start, reached), 0)
+        reached = max(reached, end)
     return total
 
 
@@ -48,6 +50,7 @@ def after_warm_up(
     warm_up()
     rounds = []
     for _ in range(repeats):
-        before, seconds = len(spans), in_turn(works, 1)
+        before = len(spans)
+        seconds = in_turn(works, 1)
         rounds.append(seconds if len(spans) == before else in_turn(works, 1))
     return {name: {"seconds": [row[name][0] for row in rounds], "compiling": covered(spans)} for name in works}

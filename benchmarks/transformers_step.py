@@ -52,7 +52,8 @@ class Step:
         for half, olds in zip(halves, old, strict=True):
             for rows, old_logp in zip(half, olds, strict=True):
                 ratio = (self._logp(tokens, rows, lengths) - old_logp).exp()
-                advantage, sizes = (2.0 * (rows % 2) - 1).to(self.device)[:, None], lengths[rows, None].to(self.device)
+                advantage = (2.0 * (rows % 2) - 1).to(self.device)[:, None]
+                sizes = lengths[rows, None].to(self.device)
                 mask = torch.arange(ratio.shape[1], device=self.device) < sizes
                 gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
                 (-(gain * mask / sizes).sum() / (len(lengths) / 2)).backward()

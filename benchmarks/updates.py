@@ -11,9 +11,9 @@ import optax
 
 from benchmarks import accelerator, entry, timing
 from ripo_jax import config as configs
-from ripo_jax.episodes import Group
+from ripo_jax.core.episodes import Group
+from ripo_jax.learner.gradient import to_batch
 from ripo_jax.objectives import Objective
-from ripo_jax.training.gradient import to_batch
 from ripo_jax.training.setup import Setup
 from ripo_jax.training.state import Progress
 
@@ -25,9 +25,11 @@ class Learner:
 
     def mixed_groups(self) -> list[Group]:
         """Answers of full length to every prompt."""
-        setup, rollout = self.setup, self.setup.config.rollout
+        setup = self.setup
+        rollout = self.setup.config.rollout
         sampler = setup.layout.sampler(setup.mesh, dataclasses.replace(setup.sampling, stop_ids=()))
-        prompts, model = [prompt.tokens for prompt in setup.prompts], self.state.policy.model
+        prompts = [prompt.tokens for prompt in setup.prompts]
+        model = self.state.policy.model
         ids = [prompt.tolist() for prompt in prompts]
         answers = sampler.generate(model, ids, rollout.group_size, rollout.max_new_tokens, jax.random.key(0))
         return accelerator.mixed_groups(prompts, answers)
@@ -41,7 +43,8 @@ class Learner:
 
 def uniform(config: configs.Config, repeats: int) -> dict[str, Any]:
     learner = Learner(config)
-    mixed, ones = learner.mixed_groups(), np.ones(config.rollout.group_size, int)
+    mixed = learner.mixed_groups()
+    ones = np.ones(config.rollout.group_size, int)
     half = list(mixed)
     for q in range(1, len(half), 2):
         right = ones * (q % 4 == 1)
@@ -75,7 +78,8 @@ def _gradient_error(learner: Learner, groups: list[Group]) -> float:
         norm = twin.update(groups)["grad_norm"]
         idle.assert_called()
     own_norm = learner.update(groups)["grad_norm"]
-    ours, whole = learner.state.policy.mu, twin.state.policy.mu
+    ours = learner.state.policy.mu
+    whole = twin.state.policy.mu
     direction = optax.tree.norm(optax.tree.sub(ours, whole)) / optax.tree.norm(whole)
     return float(np.max([direction, abs(own_norm / norm - 1)]))
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ripo_jax.hub import ModelFiles
 from ripo_jax.models import costs
 from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.tokenizer import Tokenizer
+from ripo_jax.storage.hub import ModelFiles
 from ripo_jax.tasks import sources
-from ripo_jax.tokenizer import Tokenizer
 
 
 class Shape(NamedTuple):
@@ -54,9 +54,13 @@ class Workload:
     """A model, and the questions that every step asks of it."""
 
     def __init__(self, model: str, shape: Shape, questions: Sequence[str], system_prompt: str = "default") -> None:
-        self.model, self.shape, self.questions, self._system_prompt = model, shape, questions, system_prompt
+        self.model = model
+        self.shape = shape
+        self.questions = questions
+        self._system_prompt = system_prompt
         files = ModelFiles(model)
-        self.arch, tokenizer = Architecture.from_config(files.json("config.json", required=True)), Tokenizer(files)
+        self.arch = Architecture.from_config(files.json("config.json", required=True))
+        tokenizer = Tokenizer(files)
         texts = [tokenizer.template.prompt([{"role": "user", "content": text}], system_prompt) for text in questions]
         self.prompts = [tokenizer.encode_prompt(text) for text in texts]
 

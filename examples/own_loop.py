@@ -13,7 +13,10 @@ import optax
 
 from ripo_jax import objectives
 
-PROMPTS, GROUP, LENGTH, VOCAB = 4, 16, 2, 4
+PROMPTS = 4
+GROUP = 16
+LENGTH = 2
+VOCAB = 4
 objective = objectives.make(sys.argv[1] if sys.argv[1:] else "ripo")
 optimizer = optax.adam(0.03)
 
@@ -35,7 +38,9 @@ def update(logits: jax.Array, state: Any, tokens: jax.Array, batch: objectives.B
 
 
 logits = jnp.zeros((PROMPTS, 1, LENGTH, VOCAB))
-state, reference, kept = optimizer.init(logits), logits, objective.initial_state(PROMPTS)
+state = optimizer.init(logits)
+reference = logits
+kept = objective.initial_state(PROMPTS)
 for step in range(41):
     tokens = jax.random.categorical(jax.random.key(step), logits, shape=(PROMPTS, GROUP, LENGTH))
     rewards = jnp.all(tokens == jnp.arange(PROMPTS)[:, None, None], axis=-1).astype(jnp.float32)

@@ -145,7 +145,8 @@ def train(arguments: list[str], log: Path, records: Records, stop: Stop) -> int:
 def attempt(arguments: list[str], log: Path, records: Records) -> int:
     stop = Stop(records)
     records.write_log(log)  # a folder that cannot be written fails here, so a later error is an outage
-    steps_before, stops_before = records.saved_steps(), records.stops()
+    steps_before = records.saved_steps()
+    stops_before = records.stops()
     failures_before = records.failures(steps_before)
     status = train(arguments, log, records, stop)
     if status == 0:

@@ -11,11 +11,11 @@ from ripo_jax.version import __version__
 
 if TYPE_CHECKING:
     from ripo_jax import objectives
-    from ripo_jax.errors import Stopped, UserError
-    from ripo_jax.tasks.problem import Problem
+    from ripo_jax.core.errors import Stopped, UserError
+    from ripo_jax.core.problem import Problem
+    from ripo_jax.training.evaluate import evaluate
     from ripo_jax.training.loop import train
-    from ripo_jax.workflows.evaluate import evaluate
-    from ripo_jax.workflows.policy import Policy, Sample, load_policy
+    from ripo_jax.training.policy import Policy, Sample, load_policy
 
 __all__ = [
     "Policy",
@@ -30,11 +30,11 @@ __all__ = [
     "train",
 ]
 _MODULES = {
-    **dict.fromkeys(("Stopped", "UserError"), "errors"),
-    "Problem": "tasks.problem",
+    **dict.fromkeys(("Stopped", "UserError"), "core.errors"),
+    "Problem": "core.problem",
     "train": "training.loop",
-    "evaluate": "workflows.evaluate",
-    **dict.fromkeys(("Policy", "Sample", "load_policy"), "workflows.policy"),
+    "evaluate": "training.evaluate",
+    **dict.fromkeys(("Policy", "Sample", "load_policy"), "training.policy"),
 }
 
 

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import ml_collections
 
-from ripo_jax import fields, objectives
-from ripo_jax.errors import UserError
-from ripo_jax.fields import Count, Finite, NonNegative, Positive, PositiveShare, Seconds, Share, Whole
+from ripo_jax import objectives
+from ripo_jax.core import fields
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.fields import Count, Finite, NonNegative, Positive, PositiveShare, Seconds, Share, Whole
+from ripo_jax.core.problem import AnswerFormat
 from ripo_jax.objectives import flat, registry
-from ripo_jax.tasks.code.settings import Code
-from ripo_jax.tasks.grading import Reward
-from ripo_jax.tasks.problem import AnswerFormat
-from ripo_jax.tasks.search.settings import Search
+from ripo_jax.rewards.code.settings import Code
+from ripo_jax.rewards.grading import Reward
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +51,20 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tool:
+class ToolUse:
     name: str = ""  # search, or file.py:function; empty: an answer is one turn
     max_calls: Count = 4  # replies in one answer; one last turn follows them
     turn_tokens: Count | None = None  # what the model may write in one turn; none: no limit of its own
     reply_tokens: Count = 500  # a longer reply is cut
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    corpus: str = ""  # a file of passages with `id` and `contents`, searched with BM25; set this or url
+    url: str = ""  # of a Search-R1 retrieval server, as http://HOST:PORT/retrieve
+    top_k: Count = 3  # passages per query
+    timeout_s: Seconds = 600.0  # for one request to the server, to the last byte of its reply; then the run stops
+    retries: Whole = 5  # of a failed request, after pauses of 1, 2, 4, ... seconds; then the run stops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +109,7 @@ class Eval:
 
 
 @dataclasses.dataclass(frozen=True)
-class Checkpoint:
+class Checkpointing:
     every: Whole = 50  # steps; 0: only by the timer and at the end
     minutes: NonNegative = 30.0  # also save when this long has passed; 0: no timer
     keep: Count = 2
@@ -130,13 +139,13 @@ class Config:
     model: Model = Model()
     task: Task = Task()
     code: Code = Code()
-    tool: Tool = Tool()
+    tool: ToolUse = ToolUse()
     search: Search = Search()
     objective: dict[str, Any] = dataclasses.field(default_factory=lambda: {"name": "ripo"})  # and its parameters
     rollout: Rollout = Rollout()
     train: Train = Train()
     eval: Eval = Eval()
-    checkpoint: Checkpoint = Checkpoint()
+    checkpoint: Checkpointing = Checkpointing()
     log: Log = Log()
     mesh: Mesh = Mesh()
 
@@ -260,14 +269,16 @@ def experiment(config: Config) -> dict[str, Any]:
 
 def differences(before: Config, now: Config) -> dict[str, str]:
     """For each key that makes them different experiments, how it changed."""
-    old, new = experiment(before), experiment(now)
+    old = experiment(before)
+    new = experiment(now)
     return {key: f"{key} was {old[key]!r}, now {new[key]!r}" for key in new if old.get(key, new[key]) != new[key]}
 
 
 def conflicts(record: Mapping[str, Any], now: Config) -> dict[str, str]:
     """The `differences` from a run's config, less those in where a thing is, if the record can tell what it is."""
     before = stored(record["config"])
-    old, new = before.flat(), now.flat()
+    old = before.flat()
+    new = now.flat()
     moved = {"task.train"} | ({"model.path"} if record.get("model_contents") else set())
     moved |= {"search.corpus"} if before.search.corpus and now.search.corpus else set()
     for key in ("task.reward", "tool.name", "objective.name"):

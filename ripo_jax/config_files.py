@@ -9,8 +9,8 @@ from typing import Any
 import ml_collections
 
 from ripo_jax import config
-from ripo_jax.errors import UserError, blamed_on, unknown
-from ripo_jax.fields import flatten
+from ripo_jax.core.errors import UserError, blamed_on, unknown
+from ripo_jax.core.fields import flatten
 from ripo_jax.objectives import registry
 
 # In an installed package the recipes are inside it; in a checkout they are beside it.

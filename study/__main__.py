@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from ripo_jax import allocator, cli, storage
+from ripo_jax import cli, storage
 from ripo_jax.cli import compilation_cache
-from ripo_jax.errors import Stuck, UserError
-from ripo_jax.workflows import sweep
+from ripo_jax.cluster import allocator
+from ripo_jax.core.errors import Stuck, UserError
+from ripo_jax.training import sweep
 from study import page, plan, results
 
 
@@ -34,7 +35,8 @@ def main(argv: list[str]) -> None:
 def _run_all(names: list[str], file: Path, workdir: str) -> int:
     allocator.keep_freed_memory()
     compilation_cache.use()
-    known, methods = results.read(file), [name for name in names if name != "real"]
+    known = results.read(file)
+    methods = [name for name in names if name != "real"]
     for trial in plan.trials(methods, known):  # a wrong name shows before the first run
         _ = trial.key
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +49,8 @@ def _run(trials: Iterable[plan.Trial], known: dict[str, results.Result], file: P
     for trial in trials:
         if (key := trial.key) in known:
             continue
-        folder, head = storage.path(workdir) / trial.version, {"key": key, **trial._asdict()}
+        folder = storage.path(workdir) / trial.version
+        head = {"key": key, **trial._asdict()}
         ((job, error),) = sweep.run([trial.job], folder)
         if error and not isinstance(error, Stuck):
             failures += 1

@@ -22,7 +22,8 @@ _COMPARED = {"Accuracy": points, "pass@64": points_at_64, "Entropy kept": entrop
 
 def write(results: Sequence[Result], page: Path) -> None:
     """A page that does not exist gets the tables and plots alone."""
-    parts, folder = tables(results), page.with_suffix("")
+    parts = tables(results)
+    folder = page.with_suffix("")
     files = plots.draw(complete(results, "reported", plan.SEEDS), folder)
     parts["plots"] = "\n\n".join(f"![{about}]({folder.name}/{name})" for name, about in files.items())
     page.write_text(filled(page.read_text() if page.exists() else "", parts))

@@ -7,18 +7,22 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ripo_jax import config_files, objectives
-from ripo_jax.workflows import sweep
+from ripo_jax.training import sweep
 from study.results import Result, accuracy
 
 Settings = dict[str, str]
 Stage = Literal["tuning", "reported", "real"]
 
-SEEDS, REAL_SEEDS, BUDGET = range(5), range(3), 5
+SEEDS = range(5)
+REAL_SEEDS = range(3)
+BUDGET = 5
 MODEL = "study/model"  # one build of `countdown_model`, since rounding gives each kind of CPU its own
 _UNTRAINED = 0.2  # above its accuracy on the tuning problems
 _TUNING_SEED = 100
 _TUNING = {"task.eval": "countdown_tune", "eval.every": "0"}
-_RATE, _DELTA, _WEIGHT = "train.learning_rate", "objective.delta", "objective.kl_reg"
+_RATE = "train.learning_rate"
+_DELTA = "objective.delta"
+_WEIGHT = "objective.kl_reg"
 TUNED = (_RATE, _DELTA, _WEIGHT)
 _OPTIONS = {_DELTA: ("0.0001", "0.001", "0.01"), _WEIGHT: ("0.001", "0.03", "1")}  # the first δ is the paper's
 
@@ -120,14 +124,16 @@ def _proposal(own: Settings, tried: Sequence[_Tried]) -> Settings:
     if the best rate is the lowest or highest, and else halfway to its better neighbour.
     """
     config = config_files.load("study", own)
-    start, built_in = config.train.learning_rate, config.objective["name"] in objectives.NAMES
+    start = config.train.learning_rate
+    built_in = config.objective["name"] in objectives.NAMES
     knob = _WEIGHT if _WEIGHT in own else _DELTA if built_in and "delta" in config.objective else None
     firsts = [own | {knob: value} for value in _OPTIONS[knob]] if knob else [own]
     if len(tried) < len(firsts):
         return _at(start, firsts[len(tried)])
     chosen = _best(tried[: len(firsts)])
     scores = {float(settings[_RATE]): score for settings, score in (chosen, *tried[len(firsts) :])}
-    rates, best = sorted(scores), max(scores, key=scores.__getitem__)
+    rates = sorted(scores)
+    best = max(scores, key=scores.__getitem__)
     if scores[best] < _UNTRAINED:
         return _at(rates[0] / 4, chosen.settings)
     place = rates.index(best)

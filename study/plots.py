@@ -83,6 +83,7 @@ def _figure(table: Table, rows: Mapping[str, list[str]]) -> Figure:
 
 
 def _line(axes: Axes, seeds: list[Mapping[float, float]], tint: str, label: str) -> None:
-    x, values = list(seeds[0]), np.array([list(seed.values()) for seed in seeds])
+    x = list(seeds[0])
+    values = np.array([list(seed.values()) for seed in seeds])
     axes.fill_between(x, values.min(axis=0), values.max(axis=0), color=tint, alpha=0.1, linewidth=0)
     axes.plot(x, values.mean(axis=0), color=tint, linewidth=1.3, label=label)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from ripo_jax import records, storage
-from ripo_jax.errors import UserError
+from ripo_jax import storage
+from ripo_jax.core.errors import UserError
+from ripo_jax.storage import records
 
 Result = dict[str, Any]
 FORMAT_VERSION = 1
@@ -17,7 +18,8 @@ FORMAT_VERSION = 1
 def summary(run: epath.Path, curves: bool) -> Result:
     """Accuracy is pass@1, which counts right answers whatever the reward gives the wrong ones."""
     metrics, evaluations = (records.read_rows(run / name) for name in ("metrics.jsonl", "eval.jsonl"))
-    steps, widest = len(metrics), max(row["samples"] for row in evaluations)
+    steps = len(metrics)
+    widest = max(row["samples"] for row in evaluations)
     last = [row for row in evaluations if (row["step"], row["samples"]) == (steps, widest)]
     found = {"steps": steps, "pass_at": {k: [row["pass_at"][k] for row in last] for k in last[0]["pass_at"]}}
     if not curves:

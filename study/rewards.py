@@ -1,7 +1,7 @@
 """A reward with more than two values, for graded DisCO. With two, that is DisCO itself."""
 
-from ripo_jax.tasks import countdown
-from ripo_jax.tasks.problem import Problem
+from ripo_jax.core.problem import Problem
+from ripo_jax.rewards import countdown
 
 
 def partial_credit(response: str, problem: Problem) -> float:

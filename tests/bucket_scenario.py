@@ -16,11 +16,11 @@ import pytest
 import safetensors.numpy
 import tiny
 
-from ripo_jax import locks, storage
-from ripo_jax.errors import UserError
+from ripo_jax import storage
+from ripo_jax.core.errors import UserError
+from ripo_jax.storage import locks
 from ripo_jax.tasks import sources
-from ripo_jax.training import loop
-from ripo_jax.workflows import export
+from ripo_jax.training import export, loop
 
 # Without this client orbax asks the JSON API what kind of bucket it has, and not Google's gRPC endpoint.
 PREPARE = """

@@ -12,10 +12,11 @@ import sys
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
-from ripo_jax import config_files, hardware
-from ripo_jax.hub import ModelFiles
+from ripo_jax import config_files
+from ripo_jax.cluster import hardware
 from ripo_jax.planning import programs
-from ripo_jax.training.layout import Layout, architecture
+from ripo_jax.planning.layout import Layout, architecture
+from ripo_jax.storage.hub import ModelFiles
 
 
 def pose_as(chip, cores):

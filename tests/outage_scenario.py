@@ -14,8 +14,9 @@ import gcsfs.extended_gcsfs
 import gcsfs.retry
 import pytest
 
-from ripo_jax import locks, records, storage
-from ripo_jax.errors import UserError
+from ripo_jax import storage
+from ripo_jax.core.errors import UserError
+from ripo_jax.storage import locks, records
 from ripo_jax.tasks import sources
 
 RUN = storage.path("gs://bucket/run")

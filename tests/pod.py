@@ -12,7 +12,7 @@ from typing import NamedTuple
 import needs
 import processes
 
-from ripo_jax import watchdog
+from ripo_jax.core import watchdog
 
 # As under ssh: the terminal is the process's own, so its closing sends SIGHUP.
 ON_A_TERMINAL = """

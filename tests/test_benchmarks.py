@@ -13,7 +13,7 @@ from benchmarks.results import Result, Target
 from benchmarks.workloads import TOY
 from ripo_jax import config
 from ripo_jax.models import costs
-from ripo_jax.rollout.sizes import Sizes
+from ripo_jax.sampler.sizes import Sizes
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import typing
 import pytest
 
 from ripo_jax import config, config_files, objectives
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 from ripo_jax.objectives import flat
 
 FILE = """

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 
-from ripo_jax import hardware
+from ripo_jax.cluster import hardware
 from ripo_jax.models import backends, comparisons
 from ripo_jax.training import loop
 

@@ -17,7 +17,7 @@ import twins
 import ripo_jax
 from ripo_jax import cli, config_files, objectives
 from ripo_jax.objectives import own
-from ripo_jax.workflows import export
+from ripo_jax.training import export
 
 EXAMPLES = needs.ROOT / "examples"
 IN_MODULES = [

@@ -7,9 +7,9 @@ import needs
 import pytest
 
 from ripo_jax import config, objectives
+from ripo_jax.rewards.grading import Grade, Grader, Reward
 from ripo_jax.tasks import sources
-from ripo_jax.tasks.grading import Grade, Grader, Reward
-from ripo_jax.tasks.layout import Layout
+from ripo_jax.tasks.row_format import RowFormat
 
 PAGE = (needs.ROOT / "docs/migrating.md").read_text()
 DEFAULTS = config.Config().flat()
@@ -38,7 +38,7 @@ def ours(heading):
 
 def problems(folder, rows, **layout):
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return sources.load(str(folder / "rows.jsonl"), Layout(task="adapters.py:own", **layout)).problems
+    return sources.load(str(folder / "rows.jsonl"), RowFormat(task="adapters.py:own", **layout)).problems
 
 
 def grades(folder, adapter, rows):

@@ -12,20 +12,24 @@ import needs
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from ripo_jax import config, fields
+from ripo_jax import config
+from ripo_jax.core import fields
 from ripo_jax.reporting.experiments import shown
 
-# A module may import from its own package, and from the layers below. Whatever is not named is at the bottom.
+# A module may import from its own folder, and from the lines below.
 LAYERS = [
     {"cli"},
-    {"workflows", "planning"},
     {"training"},
     {"reporting"},
     {"evaluation"},
-    {"rollout"},
-    {"config_files", "prompts", "environment", "warm_start"},
+    {"rollout", "planning"},
+    {"sampler", "learner", "environments"},
+    {"tasks"},
+    {"config_files"},
     {"config"},
-    {"objectives", "models", "tasks"},
+    {"models", "rewards"},
+    {"objectives", "cluster", "storage", "workers"},
+    {"core", "version"},
 ]
 FILES = {
     ".".join(file.relative_to(needs.ROOT).with_suffix("").parts).removesuffix(".__init__"): file
@@ -47,7 +51,7 @@ def imported(file):
 
 def test_imports_run_one_way():
     def depth(module):
-        return next((i for i, layer in enumerate(LAYERS) if module.split(".")[1] in layer), len(LAYERS))
+        return next(i for i, layer in enumerate(LAYERS) if module.split(".")[1] in layer)
 
     graph = {name: set(imported(file)) & set(FILES) for name, file in FILES.items() if name != "ripo_jax"}
     graphlib.TopologicalSorter(graph).prepare()  # raises for a cycle
@@ -55,7 +59,7 @@ def test_imports_run_one_way():
         assert "ripo_jax" not in used, module
         for other in used:
             inside = module.split(".")[1] == other.split(".")[1]
-            assert inside or depth(module) < depth(other) or depth(other) == len(LAYERS), (module, other)
+            assert inside or depth(module) < depth(other), (module, other)
 
 
 def requirements():

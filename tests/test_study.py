@@ -11,7 +11,8 @@ import pytest
 import scipy.stats
 import tiny
 
-from ripo_jax import config_files, hub, objectives, storage
+from ripo_jax import config_files, objectives, storage
+from ripo_jax.storage import hub
 from study import __main__ as command
 from study import claims, effects, page, plan, results
 

@@ -8,10 +8,11 @@ import orbax.checkpoint as ocp
 import safetensors.numpy
 import tokenizers
 
-from ripo_jax import config, sharding
-from ripo_jax.hub import ModelFiles
+from ripo_jax import config
+from ripo_jax.cluster import sharding
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
+from ripo_jax.storage.hub import ModelFiles
 
 TOKENS = ["<s>", "</s>", "<end>", *"0123456789+= ab\n", "ab"]
 BOS, EOS, END = 0, 1, 2

@@ -37,7 +37,8 @@ class Recorder(transformers.TrainerCallback):
         return rewards
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        seconds, step = time.perf_counter() - self._start, self.steps[-1]
+        seconds = time.perf_counter() - self._start
+        step = self.steps[-1]
         step.update(seconds=seconds, seconds_update=seconds - step["seconds_rollout"])
 
 

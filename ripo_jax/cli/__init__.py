@@ -9,9 +9,9 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 
-from ripo_jax import allocator
 from ripo_jax.cli import arguments, output
-from ripo_jax.errors import Stopped, UserError
+from ripo_jax.cluster import allocator
+from ripo_jax.core.errors import Stopped, UserError
 
 _MODULES = {"data": "data_commands", "grade": "data_commands", "report": "report_command", "sweep": "sweep_command"}
 
@@ -31,7 +31,8 @@ def reporting() -> Iterator[None]:
     """Sends progress to standard error, and ends the process with a message if the block fails."""
     logger = logging.getLogger("ripo_jax")
     logger.setLevel(logging.INFO)
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.handlers = [logging.StreamHandler()]
+    logger.propagate = False
     try:
         yield
     except UserError as error:

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import jax
 
-from ripo_jax import config, config_files, hardware, hosts, joining, records, storage
+from ripo_jax import config, config_files, storage
 from ripo_jax.cli import arguments, compilation_cache
-from ripo_jax.errors import UserError
+from ripo_jax.cluster import hardware, hosts, joining
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.watchdog import Watchdog
 from ripo_jax.evaluation import text
-from ripo_jax.watchdog import Watchdog
+from ripo_jax.storage import records
 
 
 def train(given: Namespace) -> None:
@@ -40,7 +42,7 @@ def eval(given: Namespace) -> None:
     if given.step is not None and (given.step < 0 or not given.workdir):
         raise UserError("--step counts from 0, and needs --workdir=RUN.")
     checked = _start(given)
-    from ripo_jax.workflows import evaluate
+    from ripo_jax.training import evaluate
 
     name = re.sub(r"[^\w.-]+", "_", Path(checked.model.path).name)
     workdir = given.workdir or f"runs/eval-{name}-{config.digest(checked)}"
@@ -55,7 +57,7 @@ def export(given: Namespace) -> None:
         print("Process 0 writes the export.", file=sys.stderr)
         return
     jax.config.update("jax_platforms", "cpu")
-    from ripo_jax.workflows import export
+    from ripo_jax.training import export
 
     step = export.export(given.workdir, given.out, given.step, given.dtype, given.model)
     print(f"Exported step {step} to {given.out}.")
@@ -74,7 +76,7 @@ def plan(given: Namespace) -> None:
 
 def check(given: Namespace) -> None:
     checked = _start(given)
-    from ripo_jax.workflows import checkup
+    from ripo_jax.training import checkup
 
     passed = True
     for line, good in checkup.run(checked, given.workdir):

@@ -8,7 +8,8 @@ import importlib.metadata
 
 import jax
 
-from ripo_jax import cache, storage
+from ripo_jax import storage
+from ripo_jax.storage import cache
 
 
 def use(workdir: str | None = None) -> None:

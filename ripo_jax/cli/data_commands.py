@@ -12,17 +12,18 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ripo_jax import fields
-from ripo_jax.errors import UserError
-from ripo_jax.tasks import catalogue, formats, overlap, scores, sources
-from ripo_jax.tasks.code import cases
-from ripo_jax.tasks.grading import Grader, Reward
-from ripo_jax.tasks.problem import Problem
-from ripo_jax.tasks.scores import Grade
+from ripo_jax.core import fields
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.problem import Problem
+from ripo_jax.rewards import scores
+from ripo_jax.rewards.code import cases
+from ripo_jax.rewards.grading import Grader, Reward
+from ripo_jax.rewards.scores import Grade
+from ripo_jax.tasks import catalogue, formats, overlap, sources
 
 if TYPE_CHECKING:
     from ripo_jax.config import Config
-    from ripo_jax.tokenizer import Tokenizer
+    from ripo_jax.models.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 _SECTIONS = ("model", "task", "code", "rollout")  # those that these commands read
@@ -49,10 +50,15 @@ def data(given: Namespace) -> None:
 
 def grade(given: Namespace) -> None:
     config = _config(given)
-    layout, reward, workers, require_finished = _layout(config), Reward(), 2, False
+    layout = _layout(config)
+    reward = Reward()
+    workers = 2
+    require_finished = False
     if config:
-        task, reward = config.task, config.grading
-        workers, require_finished = task.workers, task.require_finished
+        task = config.task
+        reward = config.grading
+        workers = task.workers
+        require_finished = task.require_finished
         if (known := catalogue.KNOWN.get(task.train)) and "task.answer_format" not in given.overrides:
             layout = replace(layout, answer_format=known.answer_format)  # for rows that name none
     rows = sources.responses(given.file, layout)
@@ -115,17 +121,18 @@ def _config(given: Namespace) -> "Config | None":
 def _tokenizer(config: "Config | None") -> "Tokenizer | None":
     if not (config and config.model.path):
         return None
-    from ripo_jax import hub, tokenizer
+    from ripo_jax.models import tokenizer
+    from ripo_jax.storage import hub
 
     return tokenizer.Tokenizer(hub.ModelFiles(config.model.path))
 
 
-def _layout(config: "Config | None", tokenizer: "Tokenizer | None" = None) -> sources.Layout:
+def _layout(config: "Config | None", tokenizer: "Tokenizer | None" = None) -> sources.RowFormat:
     if config is None:
-        return sources.Layout()
-    from ripo_jax import prompts
+        return sources.RowFormat()
+    from ripo_jax.tasks import prompts
 
-    return prompts.layout(config.task, tokenizer)
+    return prompts.row_format(config.task, tokenizer)
 
 
 def _as_row(problem: Problem) -> dict[str, Any]:
@@ -137,7 +144,8 @@ def _summary(
     name: str, source: sources.Source, task: str, config: "Config | None", tokenizer: "Tokenizer | None"
 ) -> Iterator[str]:
     problems = source.problems
-    first, text = problems[0], problems[0].prompt
+    first = problems[0]
+    text = problems[0].prompt
     copies = collections.Counter(json.dumps(problem.messages) for problem in problems)
     yield f"Source:          {name}"
     yield f"Rows:            {source.rows}"
@@ -161,12 +169,15 @@ def _summary(
     system_prompt = config.task.system_prompt if config else "default"
     heading = "First prompt (with --config, as the model will see it):"
     if config and tokenizer:
-        from ripo_jax import prompts
+        from ripo_jax.tasks import prompts
 
         limit = config.rollout.max_prompt_tokens
         fitting = prompts.Prompts(name, tokenizer, config, limit, source)
-        lengths, shown = [len(prompt.tokens) for prompt in fitting], next(iter(fitting))
-        first, text, heading = shown.problem, shown.text, "First prompt, as the model will see it:"
+        lengths = [len(prompt.tokens) for prompt in fitting]
+        shown = next(iter(fitting))
+        first = shown.problem
+        text = shown.text
+        heading = "First prompt, as the model will see it:"
         yield f"Overlong:        {fitting.counts['overlong']} over {limit} tokens, dropped, which leaves {len(fitting)}"
         yield f"Prompt tokens:   median {statistics.median(lengths):g}, longest {max(lengths)}"
     elif task == "math" and (warning := formats.mismatch(name, problems, system_prompt)):

@@ -6,15 +6,16 @@ from typing import Any
 
 from etils import epath
 
-from ripo_jax import records
 from ripo_jax.evaluation import tables, text
 from ripo_jax.reporting import remarks
+from ripo_jax.storage import records
 from ripo_jax.training import checkpoints
 
 
 def lines(run: epath.Path, metrics: list[dict[str, Any]]) -> Iterator[str]:
     if rewarded := [row for row in metrics if row["reward"] is not None]:
-        first, last = rewarded[0], [row["reward"] for row in rewarded[-5:]]
+        first = rewarded[0]
+        last = [row["reward"] for row in rewarded[-5:]]
         yield (
             f"Mean reward: {first['reward']:.3f} at step {first['step']}, {statistics.fmean(last):.3f} over the last "
             f"{len(last)} of {metrics[-1]['step']} steps."

@@ -6,11 +6,12 @@ from argparse import Namespace
 from etils import epath
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from ripo_jax import hosts, storage
+from ripo_jax import storage
 from ripo_jax.cli import commands
-from ripo_jax.errors import UserError
+from ripo_jax.cluster import hosts
+from ripo_jax.core.errors import UserError
 from ripo_jax.reporting import report
-from ripo_jax.workflows import sweep as sweeps
+from ripo_jax.training import sweep as sweeps
 
 
 def sweep(given: Namespace) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ripo_jax.config import Config
-from ripo_jax.errors import UserError
-from ripo_jax.hub import DataSets
-from ripo_jax.prompts import Prompts
-from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.core.errors import UserError
+from ripo_jax.models.tokenizer import Tokenizer
+from ripo_jax.storage.hub import DataSets
+from ripo_jax.tasks.prompts import Prompts
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,8 @@ class Benchmarks:
         ]
         self.max_tokens = limit + max((len(prompt.tokens) for source in self.sources for prompt in source), default=0)
         self.fingerprints = {source.name: source.fingerprint() for source in self.sources}
-        task, how = config.task, config.eval
+        task = config.task
+        how = config.eval
         self._before: dict[str, Any] = {"samples": how.samples, "temperature": how.temperature, "top_p": how.top_p}
         self._before |= {"max_new_tokens": limit, "require_think": task.require_think}
         self._before |= {"require_finished": task.require_finished}
@@ -47,7 +48,8 @@ class Benchmarks:
         if tokenizer.undeclared_stop is not None:
             self._after["end_of_turn"] = tokenizer.undeclared_stop
         self.settings = {**self._before, **judged_by, **self._after}  # the names of files depend on this order
-        self._identity, self._revisions = [model, task.timeout_s, task.memory_gb], data_sets.revisions
+        self._identity = [model, task.timeout_s, task.memory_gb]
+        self._revisions = data_sets.revisions
         for source in self.sources:
             if dropped := source.counts["overlong"]:
                 _log.warning(

@@ -9,8 +9,9 @@ from etils import epath
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from ripo_jax import hardware
+from ripo_jax.cluster import hardware
 from ripo_jax.config import Config
+from ripo_jax.core.stopwatch import Stopwatch
 from ripo_jax.evaluation import tables
 from ripo_jax.evaluation.benchmarks import Benchmarks
 from ripo_jax.evaluation.figures import Sample
@@ -18,43 +19,18 @@ from ripo_jax.evaluation.samples import Store, brief
 from ripo_jax.evaluation.scoring import NoResult, Scorer
 from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.prompts import Prompt, Prompts
-from ripo_jax.rollout import sizes
+from ripo_jax.planning.layout import evaluation_sizes
 from ripo_jax.rollout.attempts import Attempter
-from ripo_jax.rollout.sampler import Sampler
-from ripo_jax.rollout.sampling import Sampling
-from ripo_jax.stopwatch import Stopwatch
-from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.sampler.sampler import Sampler
+from ripo_jax.sampler.sampling import Sampling
+from ripo_jax.tasks.prompts import Prompt, Prompts
 
 _log = logging.getLogger(__name__)
 # Samples are stored after this many times the slots. More would lose less time to the longest answers, and more work
 # to an interruption.
 _FILLINGS = 4
-
-
-def sampler_sizes(
-    config: Config,
-    arch: Architecture,
-    machines: hardware.Machines,
-    dtype: DTypeLike,
-    resident: float,
-    problems: int,
-    max_tokens: int,
-) -> sizes.Sizes:
-    """For evaluating so many problems, each of up to `max_tokens` with its answer."""
-    cached = config.rollout.cache_tokens
-    return sizes.choose(
-        arch,
-        machines,
-        dtype,
-        answers=config.eval.samples * max(problems, 1),
-        max_tokens=max_tokens,
-        resident=resident,
-        slots=config.rollout.slots,
-        tensor=config.rollout.tensor,
-        cache_tokens=cached and max(cached, max_tokens),
-    )
 
 
 def sampler(
@@ -69,7 +45,7 @@ def sampler(
     """One with evaluation's settings, beside `resident` bytes on each device."""
     machines = hardware.present([*mesh.devices.flat])
     problems = sum(map(len, benchmarks.sources))
-    chosen = sampler_sizes(config, arch, machines, dtype, resident, problems, benchmarks.max_tokens)
+    chosen = evaluation_sizes(config, arch, machines, dtype, resident, problems, benchmarks.max_tokens)
     sampling = Sampling(tokenizer.size, tokenizer.stop_ids, config.eval.temperature, config.eval.top_p)
     attention = backends.choose("rollout", config.rollout.attention, machines.chip, arch.head_dim, dtype)
     return Sampler(arch, mesh, dtype, sampling, chosen, attention)
@@ -81,9 +57,14 @@ class Evaluator:
     def __init__(
         self, config: Config, benchmarks: Benchmarks, attempt: Attempter, run: epath.Path, in_training: bool = False
     ) -> None:
-        self._benchmarks, self._attempt, self._store = benchmarks, attempt, Store(run)
-        self._samples, self._every = config.eval.samples, config.eval.every
-        self._task, self._is_own_reward, self._in_training = config.task, config.grading.is_own, in_training
+        self._benchmarks = benchmarks
+        self._attempt = attempt
+        self._store = Store(run)
+        self._samples = config.eval.samples
+        self._every = config.eval.every
+        self._task = config.task
+        self._is_own_reward = config.grading.is_own
+        self._in_training = in_training
         self._scorer = Scorer(benchmarks, attempt, self._store)
         self._warned: set[tuple[int, str]] = set()
         # Training's steps count from 1. Every checkpoint gets the same draws, which sharpens their comparison.
@@ -134,7 +115,9 @@ class Evaluator:
 
         Only at the step that is `wanted` is it an error if there can be none.
         """
-        results, stored, current = [], self._store.results(), self.results()
+        results = []
+        stored = self._store.results()
+        current = self.results()
         for source in self._benchmarks.sources:
             done = {row["step"] for row in current if row["source"] == source.name}
             earlier = self._earlier_lines(source, stored)
@@ -155,7 +138,8 @@ class Evaluator:
 
     def _earlier_lines(self, source: Prompts, rows: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
         """By step, those whose samples were drawn as they would be now: a parent's, or the first release's."""
-        file, first = self._benchmarks.file, self._attempt.environment.first_settings
+        file = self._benchmarks.file
+        first = self._attempt.environment.first_settings
         return {
             r["step"]: r for r in rows if r["file"].endswith((file(source, r["step"]), file(source, r["step"], first)))
         }

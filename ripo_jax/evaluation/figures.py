@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ripo_jax.evaluation import statistics
-from ripo_jax.tasks import scores
-from ripo_jax.tasks.scores import Grade
+from ripo_jax.rewards import scores
+from ripo_jax.rewards.scores import Grade
 
 Sample = dict[str, Any]
 

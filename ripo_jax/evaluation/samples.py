@@ -10,10 +10,13 @@ from typing import Any
 
 from etils import epath
 
-from ripo_jax import hosts, locks, records, storage, watchdog
-from ripo_jax.records import as_lines, read_rows
-from ripo_jax.stopping import Stop
-from ripo_jax.tasks.scores import Grade
+from ripo_jax import storage
+from ripo_jax.cluster import hosts
+from ripo_jax.core import watchdog
+from ripo_jax.core.stopping import Stop
+from ripo_jax.rewards.scores import Grade
+from ripo_jax.storage import locks, records
+from ripo_jax.storage.records import as_lines, read_rows
 
 _log = logging.getLogger(__name__)
 _KEPT_IN_MEMORY = ("problem", "reward", "status", "length", "finished")
@@ -76,7 +79,8 @@ class Store:
         """A line for the same samples is moved aside. The file is written anew, so a kill leaves no part of a line."""
         file = self._run / "eval.jsonl"
         with storage.explained(file), records.editing_evaluations(self._run):
-            rows, replaced = read_rows(file), []
+            rows = read_rows(file)
+            replaced = []
             for result in results:
                 place = next((i for i, row in enumerate(rows) if row["file"].endswith(result["file"])), len(rows))
                 replaced += rows[place : place + 1]

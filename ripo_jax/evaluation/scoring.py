@@ -3,16 +3,16 @@
 import concurrent.futures
 from typing import Any
 
-from ripo_jax import hosts
-from ripo_jax.errors import UserError
+from ripo_jax.cluster import hosts
+from ripo_jax.core.errors import UserError
 from ripo_jax.evaluation import figures
 from ripo_jax.evaluation.benchmarks import Benchmarks
 from ripo_jax.evaluation.figures import Sample
 from ripo_jax.evaluation.samples import Store
-from ripo_jax.prompts import Prompts
+from ripo_jax.rewards import scores
+from ripo_jax.rewards.scores import Grade
 from ripo_jax.rollout.attempts import Attempter
-from ripo_jax.tasks import scores
-from ripo_jax.tasks.scores import Grade
+from ripo_jax.tasks.prompts import Prompts
 
 _NO_NUMBER = "the reward has given no number yet, not even to an empty answer, so a wrong answer has no score."
 
@@ -30,8 +30,11 @@ class Scorer:
     """Every host makes the same calls."""
 
     def __init__(self, benchmarks: Benchmarks, attempt: Attempter, store: Store) -> None:
-        self._benchmarks, self._attempt, self._store = benchmarks, attempt, store
-        self._task, self._grader = attempt.environment.config.task, attempt.environment.grader
+        self._benchmarks = benchmarks
+        self._attempt = attempt
+        self._store = store
+        self._task = attempt.environment.config.task
+        self._grader = attempt.environment.grader
 
     def is_read(self, sample: Sample) -> bool:
         """By the reward."""

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 
 LARGEST_K = 128
 _RESAMPLES = 2000
@@ -40,7 +40,8 @@ def interval(*benchmarks: np.ndarray) -> tuple[float, float]:
     Problems are resampled within each benchmark. Differences by problem give the paired interval of two runs. A
     problem whose value is NaN is left out.
     """
-    rng, means = np.random.default_rng(0), np.zeros(_RESAMPLES)
+    rng = np.random.default_rng(0)
+    means = np.zeros(_RESAMPLES)
     for values in (values[~np.isnan(values)] for values in benchmarks):
         distinct, counts = np.unique(values, return_counts=True)
         means += rng.multinomial(len(values), counts / len(values), _RESAMPLES) @ distinct / len(values)

@@ -45,7 +45,8 @@ def of_training(rows: Sequence[Row], record: Mapping[str, Any]) -> dict[int, Ste
 
     If the run's record does not say, the first line to reach the last step is taken as training's own.
     """
-    sources, rows = record.get("eval_fingerprints", {}), by_newest_rules(rows)
+    sources = record.get("eval_fingerprints", {})
+    rows = by_newest_rules(rows)
     own = [row for row in rows if row["settings"] == record.get("eval_settings") and row["source"] in sources]
     final = min(rows, key=lambda row: -row["step"], default={})
     return by_step(own or (row for row in rows if row["settings"] == final["settings"]))

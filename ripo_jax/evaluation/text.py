@@ -7,7 +7,7 @@ import numpy as np
 
 from ripo_jax.evaluation import tables
 from ripo_jax.evaluation.tables import Row, Step
-from ripo_jax.tasks import scores
+from ripo_jax.rewards import scores
 
 
 def training(rows: Sequence[Row], record: Mapping[str, Any]) -> str:
@@ -17,7 +17,8 @@ def training(rows: Sequence[Row], record: Mapping[str, Any]) -> str:
         return ""
     shown = {f"{label} (step {step})": steps[step] for label, step in tables.highlights(steps).items()}
     every = [row for step in shown.values() for row in step.values()]
-    accuracy, lines = all(map(tables.is_accuracy, every)), []
+    accuracy = all(map(tables.is_accuracy, every))
+    lines = []
     for label, step in shown.items():
         lines.append(_averages(label, step, accuracy))
         if not accuracy and all(map(tables.passes, every)):
@@ -27,7 +28,8 @@ def training(rows: Sequence[Row], record: Mapping[str, Any]) -> str:
 
 def one_step(rows: Sequence[Row]) -> str:
     """All that one evaluation measured."""
-    step, accuracy = {row["source"]: row for row in rows}, all(map(tables.is_accuracy, rows))
+    step = {row["source"]: row for row in rows}
+    accuracy = all(map(tables.is_accuracy, rows))
     lines = [_averages(f"step {rows[0]['step']}", step, accuracy)]
     if all(map(tables.passes, rows)):
         lines += [_line(f"pass@{k}", [100 * row["pass_at"][k] for row in rows], ".1f") for k in rows[0]["pass_at"]]

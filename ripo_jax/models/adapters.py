@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 
 FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from ripo_jax import sharding
+from ripo_jax.cluster import sharding
 from ripo_jax.models.backends import XLA, Backend
 from ripo_jax.models.kernels import xla
 from ripo_jax.models.transformer import Attend
@@ -36,7 +36,8 @@ def packed(visible_until: jax.Array, backend: Backend = XLA) -> Attend:
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None, _: jax.Array) -> tuple[jax.Array, None]:
         k, v = _spread(q, k, v)
-        by_head, by_row = _spec(q, "rows", None, "heads", None), _spec(visible_until, "rows", None)
+        by_head = _spec(q, "rows", None, "heads", None)
+        by_row = _spec(visible_until, "rows", None)
         kernel = _per_device(backend.kernel("packed"), (by_head, by_head, by_head, by_row), by_head)
         return kernel(q, k, v, visible_until), cache
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ripo_jax.errors import UserError
-from ripo_jax.hardware import Chip
+from ripo_jax.cluster.hardware import Chip
+from ripo_jax.core.errors import UserError
 from ripo_jax.models.kernels import cudnn
 
 

@@ -21,13 +21,17 @@ def packed_errors(
     """On a row of two groups with answers of uneven lengths, and then some padding."""
     groups = [(length // 7, [length // 4, 3, length // 5]), (5, [length // 9])]
     runs = groups if backend.shares_prompts else [(p, [n]) for p, answers in groups for n in answers]
-    until, mask, end = np.arange(1, length + 1, dtype=np.int32), np.eye(length, dtype=bool), 0
+    until = np.arange(1, length + 1, dtype=np.int32)
+    mask = np.eye(length, dtype=bool)
+    end = 0
     for prompt_length, answers in runs:
         prompt = slice(end, end := end + prompt_length)
         for n in answers:
             answer = slice(end, end := end + n)
-            until[answer], mask[answer, answer] = end, True
-        until[prompt], mask[prompt.start : end, prompt] = end, True
+            until[answer] = end
+            mask[answer, answer] = True
+        until[prompt] = end
+        mask[prompt.start : end, prompt] = True
     q, k, v, cotangent = _normal(dtype, *[(1, length, n, size) for n in (heads, kv_heads, kv_heads, heads)])
 
     @jax.jit
@@ -54,11 +58,13 @@ def paged_errors(
     dtype: DTypeLike = jnp.bfloat16,
 ) -> dict[str, float]:
     """The worst row, among contexts of these lengths in shuffled pages."""
-    rows, width = len(lengths), PAGES_PER_BLOCK * -(-max(lengths) // (PAGES_PER_BLOCK * _PAGE_SIZE))
+    rows = len(lengths)
+    width = PAGES_PER_BLOCK * -(-max(lengths) // (PAGES_PER_BLOCK * _PAGE_SIZE))
     q, k, v = _normal(dtype, (rows, heads, size), *[(rows, width * _PAGE_SIZE, kv_heads, size)] * 2)
     order = np.random.default_rng(0).permutation(rows * width)
     pool = [np.moveaxis(x.reshape(-1, _PAGE_SIZE, kv_heads, size)[order], 2, 0) for x in (k, v)]
-    tables, live = np.argsort(order).reshape(rows, width).astype(np.int32), np.array(lengths, np.int32)
+    tables = np.argsort(order).reshape(rows, width).astype(np.int32)
+    live = np.array(lengths, np.int32)
     fast = jax.jit(backend.kernel("paged"))(q, *pool, tables, live)
     with jax.default_matmul_precision("highest"):
         plain = jax.jit(jax.nn.dot_product_attention)(*_float32(q[:, None], k, v), key_value_seq_lengths=live)

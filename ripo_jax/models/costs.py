@@ -11,7 +11,8 @@ from ripo_jax.models.transformer import MATRICES
 
 def forward_flops(arch: Architecture, prompts: np.ndarray, answers: np.ndarray) -> float:
     """For prompts of lengths [Q], each computed once, and their answers of lengths [Q, G]."""
-    prompts, inputs = prompts.astype(float), answers - 1.0
+    prompts = prompts.astype(float)
+    inputs = answers - 1.0
     matrices = sum(math.prod(weights.table(arch)[name].shape) for name in MATRICES)
     pairs = np.sum(prompts * (prompts + 1) / 2) + np.sum(inputs * prompts[:, None] + inputs * (inputs + 1) / 2)
     attention = 4 * arch.layers * arch.heads * arch.head_dim * pairs

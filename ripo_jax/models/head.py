@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ripo_jax.cluster.sharding import constrain
 from ripo_jax.models.products import contract, linear
-from ripo_jax.sharding import constrain
 
 IMPOSSIBLE = -1e30  # A finite stand-in for log 0, so that p·log p is 0.
 

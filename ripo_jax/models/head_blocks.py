@@ -22,7 +22,8 @@ class Scoring:
     def __init__(
         self, distribution: head.Distribution, hidden: jax.Array, matrix: jax.Array, targets: jax.Array, keep: bool
     ) -> None:
-        self._distribution, self._inputs = distribution, (hidden, matrix, targets)
+        self._distribution = distribution
+        self._inputs = (hidden, matrix, targets)
         self._logits: dict[int, jax.Array] = {}  # under each block's first id
         parts = []
         for first in range(0, distribution.vocab, _BLOCK):
@@ -34,10 +35,8 @@ class Scoring:
 
     def gradient(self, d_logp: jax.Array, d_entropy: jax.Array, d_matrix: jax.Array | None) -> Sums:
         """That of `hidden`, and `d_matrix`, which it consumes, with the matrix's added."""
-        sums, by_token = (
-            (jnp.zeros_like(self._inputs[0]), d_matrix),
-            (self.entropy, self._normaliser, d_logp, d_entropy),
-        )
+        sums = (jnp.zeros_like(self._inputs[0]), d_matrix)
+        by_token = (self.entropy, self._normaliser, d_logp, d_entropy)
         for first in range(0, self._distribution.vocab, _BLOCK):
             logits = self._logits.pop(first) if first in self._logits else self._compute(first)[0]
             sums = _block_gradient(self._distribution.temperature, sums, *self._inputs, by_token, logits, first)
@@ -76,7 +75,8 @@ def _block_gradient(
     logits: jax.Array,
     first: jax.Array,
 ) -> Sums:
-    (d_hidden, d_matrix), size = sums, logits.shape[1]
+    d_hidden, d_matrix = sums
+    size = logits.shape[1]
     d_logits = head.logits_gradient(logits, targets - first, *by_token) / temperature
     d_hidden += contract("tv,ve->te", d_logits, jax.lax.dynamic_slice_in_dim(matrix, first, size))
     if d_matrix is not None:

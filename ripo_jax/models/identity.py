@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ripo_jax.errors import UserError
-from ripo_jax.hub import ModelFiles
+from ripo_jax.core.errors import UserError
 from ripo_jax.models import adapters
+from ripo_jax.storage.hub import ModelFiles
 
 # Runs store these hashes, so none of what goes into them may change.
 _READ_WHOLE = 2 * 2**30  # bytes of weights; of a larger model, pieces of every tensor are read
-_PIECE, _STRIDE = 2**14, 2**24
+_PIECE = 2**14
+_STRIDE = 2**24
 _INCIDENTAL = ("_name_or_path", "name_or_path", "transformers_version")
 _FLAGS = "--config.model.path (for export, --model)"
 
@@ -60,7 +61,8 @@ def of_run(record: Mapping[str, Any], path: str | None = None) -> ModelFiles:
 
     A record with no hashes cannot tell, and a Hub model at its recorded revision needs no check.
     """
-    location, revision = record["model_location"], record.get("model_revision")
+    location = record["model_location"]
+    revision = record.get("model_revision")
     known = record.get("model_contents")
     if not path and Path(location).is_absolute() and not Path(location).is_dir():
         path = record["config"]["model"]["path"]  # if it is relative, the model may have moved along with the run

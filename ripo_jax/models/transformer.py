@@ -13,9 +13,9 @@ from flax import linen, struct
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from ripo_jax.cluster.sharding import constrain
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.products import linear
-from ripo_jax.sharding import constrain
 
 # (q [B, T, H, D], k and v [B, T, K, D], cache, layer index) -> (output [B, T, H, D], cache)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any, jax.Array], tuple[jax.Array, Any]]
@@ -42,7 +42,8 @@ class Layer(linen.Module):  # not NNX, which rests on JAX's private modules, and
         h = constrain(self._norm("attention_norm", x), "rows", None, None)
         q, k, v = (self._heads(name, h) for name in "qkv")
         if self.arch.qk_norm:
-            q, k = self._norm("q_norm", q), self._norm("k_norm", k)
+            q = self._norm("q_norm", q)
+            k = self._norm("k_norm", k)
         attended, cache = attend(_rotate(q, rotation), _rotate(k, rotation), v, cache, index)
         x = constrain(x + self._project("out", attended.reshape(*x.shape[:2], -1)), "rows", "tokens", None)
 
@@ -86,7 +87,8 @@ class Transformer(struct.PyTreeNode):
     ) -> tuple[jax.Array, Any]:
         """Final hidden states [B, T, E] for tokens and positions [B, T], and the cache as `attend` left it."""
         x = constrain(self.weights["embedding"][tokens].astype(dtype), "rows", "tokens", None)
-        rotation, stack = rope(self.arch, positions), self.stack()
+        rotation = rope(self.arch, positions)
+        stack = self.stack()
 
         def step(carry: tuple[jax.Array, Any], item: tuple[Weights, Any]) -> tuple[Any, None]:
             own, index = item

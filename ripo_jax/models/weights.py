@@ -14,12 +14,13 @@ import safetensors
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from ripo_jax import sharding, watchdog
-from ripo_jax.errors import UserError
-from ripo_jax.hub import ModelFiles
+from ripo_jax.cluster import sharding
+from ripo_jax.core import watchdog
+from ripo_jax.core.errors import UserError
 from ripo_jax.models import adapters
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import MATRICES, Transformer, Weights, is_trained
+from ripo_jax.storage.hub import ModelFiles
 
 
 class Dim(NamedTuple):
@@ -45,9 +46,13 @@ class Weight(NamedTuple):
 
 def table(arch: Architecture) -> dict[str, Weight]:
     """Every weight of the model, under the name that the transformer and our checkpoints use."""
-    embed, mlp, vocab = Dim("embed", arch.embed), Dim("mlp", arch.mlp), Dim("vocab", arch.vocab)
-    heads, kv_heads = Dim("heads", arch.heads, arch.head_dim), Dim("heads", arch.kv_heads, arch.head_dim)
-    scale, head_scale = Dim(None, arch.embed), Dim(None, arch.head_dim)
+    embed = Dim("embed", arch.embed)
+    mlp = Dim("mlp", arch.mlp)
+    vocab = Dim("vocab", arch.vocab)
+    heads = Dim("heads", arch.heads, arch.head_dim)
+    kv_heads = Dim("heads", arch.kv_heads, arch.head_dim)
+    scale = Dim(None, arch.embed)
+    head_scale = Dim(None, arch.head_dim)
 
     def single(source: str, *dims: Dim) -> Weight:
         return Weight((source,), dims, stacked=False)
@@ -78,7 +83,8 @@ def table(arch: Architecture) -> dict[str, Weight]:
         for name in "qk":
             weights[f"{name}_norm"] = layered(f"self_attn.{name}_norm.weight", head_scale)
     for name in MATRICES if arch.lora_rank else ():
-        (layers, outputs, inputs), rank = weights[name].dims, Dim(None, arch.lora_rank)
+        layers, outputs, inputs = weights[name].dims
+        rank = Dim(None, arch.lora_rank)
         weights[f"{name}_lora_a"] = Weight((), (layers, rank, inputs), stacked=True)
         weights[f"{name}_lora_b"] = Weight((), (layers, outputs, rank), stacked=True)
     if arch.critic:
@@ -183,7 +189,8 @@ def _check(tensors: dict[str, Any], arch: Architecture, model: str) -> None:
     wanted = {source: w.shape[w.stacked :] for w in table(arch).values() for source in w.sources}
     # Older exports keep RoPE's frequencies, and some keep a tied head's second copy.
     redundant = {name for name in tensors if name.endswith("rotary_emb.inv_freq")}
-    head, embedding = tensors.get("lm_head.weight"), tensors.get("model.embed_tokens.weight")
+    head = tensors.get("lm_head.weight")
+    embedding = tensors.get("model.embed_tokens.weight")
     if arch.tied and head and embedding and np.array_equal(head[:], embedding[:]):
         redundant.add("lm_head.weight")
     faults = [f"{name} is missing" for name in wanted if name not in tensors]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ripo_jax.fields import NonNegative
+from ripo_jax.core.fields import NonNegative
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import require_two_values
 from ripo_jax.objectives.batch import Batch

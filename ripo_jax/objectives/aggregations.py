@@ -6,7 +6,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from ripo_jax.fields import Count
+from ripo_jax.core.fields import Count
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.batch import Batch
 

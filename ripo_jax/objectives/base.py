@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ripo_jax.errors import UserError
-from ripo_jax.fields import AboveOne, Count, PositiveShare
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.fields import AboveOne, Count, PositiveShare
 from ripo_jax.objectives.batch import Batch
 
 Metrics = dict[str, jax.Array]

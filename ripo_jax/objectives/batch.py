@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 
 _PER_TOKEN = ("old_logp", "ref_logp", "sampler_logp", "entropy", "values", "returns")
 

@@ -8,7 +8,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from ripo_jax.fields import AboveOne, NonNegative
+from ripo_jax.core.fields import AboveOne, NonNegative
 
 Interval = tuple[jax.Array | float, jax.Array | float]
 Width = NonNegative | Literal["default"]  # "default" stands for the default of the class that holds it

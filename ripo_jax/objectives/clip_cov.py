@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from ripo_jax.fields import PositiveShare
+from ripo_jax.core.fields import PositiveShare
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import Cuts
 from ripo_jax.objectives.batch import Batch

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ripo_jax.errors import UserError
-from ripo_jax.fields import AboveOne, NonNegative, Positive
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.fields import AboveOne, NonNegative, Positive
 from ripo_jax.objectives import divergences
 from ripo_jax.objectives.advantages import Advantage, Balanced, GroupStd
 from ripo_jax.objectives.aggregations import Aggregation, SequenceMean

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from ripo_jax.fields import Positive, Share
+from ripo_jax.core.fields import Positive, Share
 from ripo_jax.objectives.advantages import Advantage
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.batch import Batch

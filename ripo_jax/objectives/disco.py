@@ -19,8 +19,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ripo_jax.errors import UserError
-from ripo_jax.fields import NonNegative
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.fields import NonNegative
 from ripo_jax.objectives import divergences, dro
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import Cuts, Fractions, Metrics, Objective

@@ -6,7 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from ripo_jax.fields import Positive
+from ripo_jax.core.fields import Positive
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import Metrics
 

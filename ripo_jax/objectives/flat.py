@@ -8,8 +8,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, get_type_hints
 
-from ripo_jax import fields
-from ripo_jax.errors import unknown
+from ripo_jax.core import fields
+from ripo_jax.core.errors import unknown
 from ripo_jax.objectives.base import Objective
 from ripo_jax.objectives.slots import Slot, slots_of
 

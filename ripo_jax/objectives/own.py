@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ripo_jax import own_code
-from ripo_jax.errors import UserError, blamed_on
+from ripo_jax.core import own_code
+from ripo_jax.core.errors import UserError, blamed_on
 from ripo_jax.objectives.base import DynamicSampling, Metrics, Objective
 from ripo_jax.objectives.batch import Batch
 

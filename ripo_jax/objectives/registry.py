@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ripo_jax.errors import UserError, unknown
+from ripo_jax.core.errors import UserError, unknown
 from ripo_jax.objectives import flat, own
 from ripo_jax.objectives.advantages import Balanced, GroupCentred
 from ripo_jax.objectives.aggregations import FixedLength, TokenMean

@@ -19,7 +19,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from ripo_jax.fields import AboveOne, Positive, Share
+from ripo_jax.core.fields import AboveOne, Positive, Share
 from ripo_jax.objectives.advantages import GroupStd
 from ripo_jax.objectives.aggregations import TokenMean
 from ripo_jax.objectives.bounds import Bounds, Interval

@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from ripo_jax.fields import NonNegative
+from ripo_jax.core.fields import NonNegative
 from ripo_jax.objectives import divergences
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.batch import Batch

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from ripo_jax.fields import NonNegative, Positive, Share
+from ripo_jax.core.fields import NonNegative, Positive, Share
 from ripo_jax.objectives.advantages import Balanced, GroupCentred, GroupStd
 from ripo_jax.objectives.aggregations import FixedLength, SequenceMean, TokenMean
 from ripo_jax.objectives.base import DynamicSampling, Objective

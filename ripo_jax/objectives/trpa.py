@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ripo_jax.errors import UserError
-from ripo_jax.fields import NonNegative, Positive
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.fields import NonNegative, Positive
 from ripo_jax.objectives import divergences
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import Metrics, Objective, require_two_values

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from ripo_jax import hardware
-from ripo_jax.errors import UserError
+from ripo_jax.cluster import hardware
+from ripo_jax.core.errors import UserError
 from ripo_jax.planning import programs
-from ripo_jax.training.layout import Layout
+from ripo_jax.planning.layout import Layout
 
 _log = logging.getLogger(__name__)
 _GATHERED = re.compile(r"= \(?((?:\w+\[[\d,]*\]\S* ?)+)\)? all-gather(?:-start)?\(")

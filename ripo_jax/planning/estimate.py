@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from ripo_jax import config as configs
-from ripo_jax import hardware
-from ripo_jax.episodes import Answer, Group
-from ripo_jax.errors import UserError
-from ripo_jax.hub import ModelFiles
+from ripo_jax.cluster import hardware
+from ripo_jax.core.episodes import Answer, Group
+from ripo_jax.core.errors import UserError
 from ripo_jax.models import costs, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.planning import compiling, times
-from ripo_jax.training.layout import Layout, architecture
+from ripo_jax.planning.layout import Layout, architecture
+from ripo_jax.storage.hub import ModelFiles
 
 USABLE = 0.92  # of a device's memory, since neither the estimate nor the compiler's peak counts fragmentation
 
@@ -38,7 +38,8 @@ def plan(config: configs.Config, devices: str | None, median: int | None, compil
         if not suggested or config.mesh != configs.Mesh():
             raise
         raise UserError(f"{error}\nSuggested: --config.mesh.tensor={suggested['tensor']}") from error
-    sizes, replicas = layout.sizes, machines.devices // layout.sizes.tensor
+    sizes = layout.sizes
+    replicas = machines.devices // layout.sizes.tensor
     tokens = (sizes.pages - 1) * sizes.page_size
     seconds = times.step(layout, prompts, answers)
     counts = {name: getattr(machines, name) for name in ("devices", "per_host", "chips", "slices")}
@@ -75,7 +76,8 @@ def _suggestion(
     config: configs.Config, arch: Architecture, machines: hardware.Machines, prompts: np.ndarray, answers: np.ndarray
 ) -> dict[str, int] | None:
     """Of the meshes that fit, the one that wastes least: on padding, and a tenth for each doubling of `tensor`."""
-    memory, options = machines.chip.memory, []
+    memory = machines.chip.memory
+    options = []
     for tensor in (n for n in range(1, 17) if machines.devices % n == arch.heads % n == 0):
         with contextlib.suppress(UserError):
             layout = Layout(dataclasses.replace(config, mesh=configs.Mesh(tensor=tensor)), arch, machines)
@@ -91,11 +93,14 @@ def _padding(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> float:
         ones = [np.ones(n, np.int32) for n in answers[q]]
         return Group(q, np.ones(prompts[q], np.int32), [Answer(x, x, x, x > 0, True) for x in ones], *ones[:1] * 2)
 
-    size, used, total = layout.config.train.minibatch_prompts, 0, 0
+    size = layout.config.train.minibatch_prompts
+    used = 0
+    total = 0
     for first in range(0, len(prompts), size):
         groups = [group(q) for q in range(first, first + size)]
         for micro in layout.packer.pack(groups, np.ones((size, answers.shape[1]), bool)):
-            used, total = used + int(micro.tokens.sum()), total + micro.tokens.size
+            used = used + int(micro.tokens.sum())
+            total = total + micro.tokens.size
     return 1 - used / total
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 
-from ripo_jax.rollout.sampling import Sampling
-from ripo_jax.training.layout import Layout
+from ripo_jax.planning.layout import Layout
+from ripo_jax.sampler.sampling import Sampling
 
 
 class Program(NamedTuple):
@@ -16,9 +16,11 @@ class Program(NamedTuple):
 
 def trace(layout: Layout, devices: Sequence[jax.Device]) -> dict[str, Program]:
     """The weight copy, prefill, decode, the update at its fullest row and its longest, and the optimizer."""
-    mesh, rollout = layout.mesh(devices), layout.config.rollout
+    mesh = layout.mesh(devices)
+    rollout = layout.config.rollout
     sampling = Sampling(layout.arch.vocab, (0,), rollout.temperature, rollout.top_p, rollout.top_k)
-    sampler, updater = layout.sampler(mesh, sampling), layout.updater(mesh, sampling)
+    sampler = layout.sampler(mesh, sampling)
+    updater = layout.updater(mesh, sampling)
     batch = jax.eval_shape(updater.gradient.prepare, layout.blank_minibatch(problems=1))
     resident = layout.memory.resident()
 

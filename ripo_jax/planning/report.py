@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from ripo_jax.hardware import GIB
+from ripo_jax.cluster.hardware import GIB
 from ripo_jax.planning.estimate import USABLE
 
 
 def text(plan: dict[str, Any]) -> str:
-    model, machines, sampler, assumed = plan["model"], plan["machines"], plan["sampler"], plan["assumed_tokens"]
+    model = plan["model"]
+    machines = plan["machines"]
+    sampler = plan["sampler"]
+    assumed = plan["assumed_tokens"]
     lines = [
         f"{model['path']}: {model['parameters'] / 1e9:.3g}B parameters, computed in {model['dtype']}",
         f"{_machines(machines)}; mesh {_mesh(plan['mesh'])}",
@@ -88,7 +91,8 @@ def _row(label: str, *cells: str | float | None) -> str:
 
 
 def _verdict(plan: dict[str, Any]) -> str:
-    compiled, memory = plan["compiled"], plan["machines"]["memory"]
+    compiled = plan["compiled"]
+    memory = plan["machines"]["memory"]
     peaks = [program.get("peak", float("inf")) for program in compiled.values()] if compiled else plan["peaks"].values()
     if not memory:
         return f"It needs about {max(peaks) / GIB:.3g} GiB for each device."

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ripo_jax import prompts as prompt_sources
 from ripo_jax.config import Config
-from ripo_jax.errors import UserError
-from ripo_jax.evaluation.evaluator import sampler_sizes
+from ripo_jax.core.errors import UserError
 from ripo_jax.models import costs
-from ripo_jax.rollout.sizes import Sizes, token_bytes
+from ripo_jax.planning.layout import Layout, evaluation_sizes
+from ripo_jax.sampler.sizes import Sizes, token_bytes
+from ripo_jax.tasks import prompts as prompt_sources
 from ripo_jax.tasks import sources
 from ripo_jax.tasks.catalogue import KNOWN
-from ripo_jax.training.layout import Layout
 
 
 def step(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> dict[str, float] | None:
@@ -60,14 +59,16 @@ def _problems(config: Config, name: str) -> int | None:
         return known.rows
     if ":" not in name:  # not hf:, tfds: or gs://
         with contextlib.suppress(UserError):  # the file may be only on the machines that are planned for
-            return len(sources.load(name, prompt_sources.layout(config.task)).problems)
+            return len(sources.load(name, prompt_sources.row_format(config.task)).problems)
     return None
 
 
 def _evaluation(layout: Layout, problems: int, prompt: int, median: int) -> float:
     config = layout.config
     limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
-    sizes = sampler_sizes(config, layout.arch, layout.machines, layout.dtype, layout.resident, problems, prompt + limit)
+    sizes = evaluation_sizes(
+        config, layout.arch, layout.machines, layout.dtype, layout.resident, problems, prompt + limit
+    )
     answers = costs.long_tailed((problems, config.eval.samples), median, limit)
     return _sampling(layout, sizes, np.full(problems, prompt), answers)
 

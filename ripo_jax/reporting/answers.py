@@ -10,10 +10,14 @@ import numpy as np
 
 from ripo_jax.reporting.experiments import shown
 from ripo_jax.reporting.runs import Row, Run
-from ripo_jax.tasks import scores
+from ripo_jax.rewards import scores
 
-MOST_GROUPS, MOST_GROUPS_OF_A_RUN, MOST_STEPS, MOST_ANSWERS = 120, 60, 12, 16
-MOST_CHARACTERS, LONGEST_TEXT = 4_000_000, 8000
+MOST_GROUPS = 120
+MOST_GROUPS_OF_A_RUN = 60
+MOST_STEPS = 12
+MOST_ANSWERS = 16
+MOST_CHARACTERS = 4_000_000
+LONGEST_TEXT = 8000
 _REMARKS = {
     "no_answer": "no readable answer",
     "timeout": "grading timed out",
@@ -96,7 +100,8 @@ def _group(run: Run, step: int, rows: list[Row], preamble: int, characters: int)
         Answer(_excerpt(row.get("transcript") or row["response"], limit), good, row["reward"] is None, _remarks(row))
         for row, good in chosen
     ]
-    prompt, gold = _excerpt(rows[0]["prompt"], limit), _excerpt(shown(rows[0].get("answer")), limit)
+    prompt = _excerpt(rows[0]["prompt"], limit)
+    gold = _excerpt(shown(rows[0].get("answer")), limit)
     preview = rows[0]["prompt"][preamble : preamble + 200]
     return Group(run, step, preview, prompt, gold, len(right), len(rows), rows[0].get("kept", True), answers)
 

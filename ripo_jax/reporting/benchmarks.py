@@ -12,7 +12,7 @@ from ripo_jax.evaluation import tables
 from ripo_jax.evaluation.statistics import interval
 from ripo_jax.reporting.experiments import Experiment, differing, shown
 from ripo_jax.reporting.runs import Row, Run
-from ripo_jax.tasks.scores import NO_RIGHT
+from ripo_jax.rewards.scores import NO_RIGHT
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,7 +127,8 @@ def _conditions(steps: Mapping[int, tables.Step]) -> tuple[Row, dict[str, str]]:
 
 
 def _checkpoints(group: Evaluated) -> dict[str, Checkpoint]:
-    marks, found = [(seed, tables.highlights(seed)) for seed in group.seeds], {}
+    marks = [(seed, tables.highlights(seed)) for seed in group.seeds]
+    found = {}
     for kind in ("before", "best", "last"):
         if having := [(seed, steps[kind]) for seed, steps in marks if kind in steps]:
             found[kind] = Checkpoint(group, kind, [step for _, step in having], [seed[step] for seed, step in having])
@@ -146,7 +147,8 @@ def _result(row: Checkpoint, sources: Sequence[str]) -> Estimate | None:
 
 def _difference(a: Checkpoint, b: Checkpoint, sources: Sequence[str]) -> Estimate | None:
     """None unless both have answered the very same problems."""
-    ours, theirs = a.of.fingerprints, b.of.fingerprints
+    ours = a.of.fingerprints
+    theirs = b.of.fingerprints
     if not all(source in ours and ours[source] == theirs.get(source) for source in sources):
         return None
     paired = [a.scores(source) - b.scores(source) for source in sources]

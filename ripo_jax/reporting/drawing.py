@@ -97,7 +97,8 @@ def _figure(plot: Plot | Bars) -> Figure:
 
 def _line(axes: Axes, line: Line, name: str) -> None:
     """The page finds an experiment's marks by the start of their ids."""
-    tint, known = colour(line.number), np.isfinite(line.mean)
+    tint = colour(line.number)
+    known = np.isfinite(line.mean)
     if np.any(line.high > line.low) and not line.dotted:
         axes.fill_between(line.x, line.low, line.high, color=tint, alpha=0.17, linewidth=0, gid=f"{name}-band")
     if line.whiskers:
@@ -131,7 +132,8 @@ def _x_axis(axes: Axes, plot: Plot) -> None:
 
 def _y_axis(axes: Axes, plot: Plot) -> None:
     values = np.concatenate([part for line in plot.lines for part in (line.low, line.high)])
-    low, high = np.nanmin(values), np.nanmax(values)
+    low = np.nanmin(values)
+    high = np.nanmax(values)
     least = np.min(values, where=values > 0, initial=np.inf)
     if plot.y_axis != "log" or high < 100 * least:
         axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
@@ -155,8 +157,11 @@ def _tick(value: float, small: float) -> str:
 
 def _bars(bars: Bars) -> Figure:
     figure = Figure(figsize=(12.4, 0.95 + 0.32 * len(bars.rows)), layout="constrained")
-    axes, totals = figure.add_subplot(), np.sum(list(bars.parts.values()), axis=0)
-    places, left, drawn = np.arange(len(bars.rows)), np.zeros(len(bars.rows)), []
+    axes = figure.add_subplot()
+    totals = np.sum(list(bars.parts.values()), axis=0)
+    places = np.arange(len(bars.rows))
+    left = np.zeros(len(bars.rows))
+    drawn = []
     for i, (name, lengths) in enumerate(bars.parts.items()):
         tint = "#c9cdd3" if name == "other" else _PHASE_COLOURS[i % len(_PHASE_COLOURS)]
         drawn.append(axes.barh(places, lengths, 0.7, left=left, color=tint))

@@ -32,7 +32,8 @@ def curves(groups: Sequence[Evaluated], table: Table) -> list[Plot]:
 def pass_at_k(experiments: Sequence[Experiment]) -> list[Plot]:
     """For each source, the evaluation with the most samples after training, and dotted, the one before."""
     rows = [row for each in experiments for run in each.runs for row in run.evaluations]
-    sources, plots = list(dict.fromkeys(row["source"] for row in rows)), []
+    sources = list(dict.fromkeys(row["source"] for row in rows))
+    plots = []
     for source in sources:
         chosen = [(each, _richest(each.runs, source, trained)) for each in experiments for trained in (True, False)]
         chosen = [(each, seeds) for each, seeds in chosen if seeds]

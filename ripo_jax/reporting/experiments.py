@@ -22,7 +22,8 @@ _HASHED = ("reward_source", "objective_source", "changes")
 # A record may lack these, which then tells it from no other.
 _IF_KNOWN = ("model_contents", "reward_imports", "tool_imports", "objective_imports")
 _HELD = {"model.path": "model_contents", "model_revision": "model_contents", "task.train": "data_fingerprint"}
-_MOST_LABEL_KEYS, _LONGEST_LABEL = 3, 60
+_MOST_LABEL_KEYS = 3
+_LONGEST_LABEL = 60
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -25,7 +25,8 @@ def render(experiments: Sequence[Experiment], table: Table | None, plots: Mappin
     )
     environment.filters |= {"colour": drawing.colour, "svg": drawing.inline, "shown": shown}
     environment.filters |= {"recent_reward": _recent_reward, "duration": _duration}
-    runs, script = [run for experiment in experiments for run in experiment.runs], _asset("page.js")
+    runs = [run for experiment in experiments for run in experiment.runs]
+    script = _asset("page.js")
     settings = {run: described(run) for run in runs}
     # The keys that every run has come first, or those of single objectives would bury them.
     changed = sorted(differing([*settings.values()]), key=lambda key: any(key not in own for own in settings.values()))

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ripo_jax import changes
 from ripo_jax.reporting import stalls
+from ripo_jax.storage import changes
 
 
 def on_run(record: Mapping[str, Any], metrics: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from etils import epath
 
 from ripo_jax import storage
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 from ripo_jax.reporting import benchmarks, drawing, evaluation_plots, experiments, page, training_plots
 from ripo_jax.reporting import paper as paper_tables
 from ripo_jax.reporting.plots import Bars, Plot
@@ -20,7 +20,8 @@ def write(
 
     Any path may be local or begin with gs://. The runs may be in progress. The first is the baseline of the others.
     """
-    file, folder = storage.path(out), storage.path(paper) if paper else None
+    file = storage.path(out)
+    folder = storage.path(paper) if paper else None
     if storage.is_folder(file):
         raise UserError(f"{file} is a folder. Give --out the name of a file, as in {file / 'report.html'}.")
     pools = experiments.pool(load(runs))

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from ripo_jax import fields, records, storage
-from ripo_jax.errors import UserError
+from ripo_jax import storage
+from ripo_jax.core import fields
+from ripo_jax.core.errors import UserError
 from ripo_jax.evaluation import tables
-from ripo_jax.tasks import scores
+from ripo_jax.rewards import scores
+from ripo_jax.storage import records
 
 Row = dict[str, Any]
 _EVALUATION_KEYS = ("step", "source", "samples", "avg", "scores", "fingerprint", "settings")
@@ -50,7 +52,8 @@ class Run:
     @functools.cached_property
     def lowest_right(self) -> float | None:
         """See `scores.lowest_right`. It goes by the first and last logged answers, and by what each step found."""
-        config, own_reward = self.record["config"], ":" in str(self.settings.get("task.reward"))
+        config = self.record["config"]
+        own_reward = ":" in str(self.settings.get("task.reward"))
         threshold = scores.training_threshold(self.settings.get("task.pass_threshold"), config.get("objective", {}))
         if threshold is not None or not own_reward:
             return scores.lowest_right(set(), own_reward, threshold)

@@ -27,7 +27,8 @@ def notes(metrics: Sequence[Row]) -> list[str]:
 
 
 def explained(stalled: Sequence[Row]) -> str:
-    first, last = stalled[0]["step"], stalled[-1]["step"]
+    first = stalled[0]["step"]
+    last = stalled[-1]["step"]
     when = f"step {last}" if first == last else f"steps {first} to {last}"
     return f"In {when} no group had mixed rewards, so there was nothing to learn from. {_cause(stalled)}"
 

@@ -11,7 +11,7 @@ from tensorboardX.proto import event_pb2, summary_pb2
 from tensorboardX.record_writer import masked_crc32c
 
 from ripo_jax import storage
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 from ripo_jax.reporting.wandb_run import WandbRun
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ripo_jax.reporting.experiments import Experiment
 from ripo_jax.reporting.plots import Bars, Line, Plot, pooled
 from ripo_jax.reporting.runs import Row, Run
-from ripo_jax.tasks import scores
+from ripo_jax.rewards import scores
 
 MOST_POINTS = 150
 _Curve = tuple[str, str, Literal["linear", "share", "log"]]  # title, y label, y axis
@@ -50,7 +50,9 @@ def steps_per_point(experiments: Sequence[Experiment]) -> int:
 
 
 def curves(experiments: Sequence[Experiment]) -> list[Plot]:
-    width, plots, marks = steps_per_point(experiments), [], _marks(experiments)
+    width = steps_per_point(experiments)
+    plots = []
+    marks = _marks(experiments)
     caption = "An upright line marks a change of the reward, tool or objective." if marks else ""
     for key, (title, unit, axis) in (_ALWAYS | _UNLESS_ZERO).items():
         lines = _lines(experiments, partial(_binned, key, width))
@@ -76,11 +78,13 @@ def diagnostics_notes(experiments: Sequence[Experiment]) -> list[str]:
 
 def diagnostics(experiments: Sequence[Experiment]) -> list[Plot]:
     """Over the whole of each run."""
-    plots, by_decade = [], partial(Plot, x_label="Token's probability when sampled", x_axis="decades")
+    plots = []
+    by_decade = partial(Plot, x_label="Token's probability when sampled", x_axis="decades")
     for bound, name in _BOUNDS.items():
         lines = _lines(experiments, partial(_clipping, bound))
         if bound != "dual" or _any_value(lines):
-            title, caption = f"Clipping at the {name}", "Of the tokens of that probability, the share held there."
+            title = f"Clipping at the {name}"
+            caption = "Of the tokens of that probability, the share held there."
             plots.append(
                 by_decade(f"clipped_{bound}", title, caption, y_label="Share clipped", lines=lines, y_axis="share")
             )
@@ -92,7 +96,8 @@ def diagnostics(experiments: Sequence[Experiment]) -> list[Plot]:
     lines = _lines(experiments, _relative_weight)
     caption = "A group's share of Σ|dL/dlogp|. At 1 it weighs as much as the step's average mixed group."
     plots.append(by_success("weight", "Weight by difficulty", caption, y_label="Relative weight", lines=lines, level=1))
-    lines, caption = _lines(experiments, _group_shares), "Of the groups that were trained on."
+    lines = _lines(experiments, _group_shares)
+    caption = "Of the groups that were trained on."
     plots.append(
         by_success("groups", "Groups by difficulty", caption, y_label="Share of groups", lines=lines, y_axis="share")
     )
@@ -152,7 +157,8 @@ def _any_value(lines: Sequence[Line]) -> bool:
 
 def _binned(key: str, width: int, run: Run) -> dict[float, float]:
     """The mean of each `width` steps, placed at their middle."""
-    values, bins = run.column(key), np.array([(row["step"] - 1) // width for row in run.metrics], int)
+    values = run.column(key)
+    bins = np.array([(row["step"] - 1) // width for row in run.metrics], int)
     used, place = np.unique(bins, return_inverse=True)
     means = _quotient(np.bincount(place, np.nan_to_num(values)), np.bincount(place, np.isfinite(values)))
     return dict(zip((used * width + (width + 1) / 2).tolist(), means.tolist(), strict=True))

@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 
 from ripo_jax import storage
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 
 _log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 60.0  # for opening the run, and for its last uploads, which wandb would otherwise await for days
@@ -30,7 +30,8 @@ class WandbRun:
         """A missing or refused key is an error only if the run `is_new`, and so has no work to lose."""
         self._wandb = importlib.import_module("wandb")
         self._how = {"project": project, "name": folder.name, "config": dict(config)}
-        self._first_id, self._id_file = run_id, folder / "wandb_id"
+        self._first_id = run_id
+        self._id_file = folder / "wandb_id"
         self._run: Any = None
         self._rows: queue.SimpleQueue[Mapping[str, float] | None] = queue.SimpleQueue()
         self._closed = threading.Event()

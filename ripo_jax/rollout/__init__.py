@@ -1,1 +1,1 @@
-"""The sampler: a scheduler on the host, and jitted prefill and decode on a paged cache."""
+"""From problems to graded groups: turns, grading and carrying."""

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ripo_jax import hosts
-from ripo_jax.environment import Environment
-from ripo_jax.episodes import Answer
-from ripo_jax.errors import UserError
+from ripo_jax.cluster import hosts
+from ripo_jax.core.episodes import Answer
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.stopping import Stop
+from ripo_jax.core.stopwatch import Stopwatch
+from ripo_jax.environments.environment import Environment
+from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.prompts import Prompt
-from ripo_jax.rollout import drafts
-from ripo_jax.rollout.drafts import Draft
+from ripo_jax.rewards.scores import Grade
 from ripo_jax.rollout.relay import ThroughLeader
-from ripo_jax.rollout.sampler import Sampler
 from ripo_jax.rollout.turns import OneTurn, WithTool
-from ripo_jax.stopping import Stop
-from ripo_jax.stopwatch import Stopwatch
-from ripo_jax.tasks.scores import Grade
-from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.sampler import drafts
+from ripo_jax.sampler.drafts import Draft
+from ripo_jax.sampler.sampler import Sampler
+from ripo_jax.tasks.prompts import Prompt
 
 _log = logging.getLogger(__name__)
 _LONGEST_KEPT = 20_000  # characters of a gold answer or another column; a program's tests can run to millions
@@ -109,7 +109,8 @@ class Attempter:
 
     def record(self, prompt: Prompt, attempt: Attempt) -> dict[str, Any]:
         """A row for people to read, and for `grade`."""
-        answer, problem = attempt.answer, prompt.problem
+        answer = attempt.answer
+        problem = prompt.problem
         row = {"prompt": prompt.text, "response": self.response(answer)}
         row |= {"transcript": self.tokenizer.decode(answer.tokens.tolist())} if answer.turns else {}
         return row | {
@@ -143,11 +144,13 @@ class Attempter:
         """Each answer goes to this host's graders as it ends, while the others are still being decoded."""
         ungraded: concurrent.futures.Future[Grade] = concurrent.futures.Future()
         ungraded.set_result(Grade(0.0, "no_answer"))
-        grades, grader = {}, self.environment.grader
+        grades = {}
+        grader = self.environment.grader
         for ended in stream:
             self.stop.poll()
             for draft in ended:
-                answer, problem = draft.answer(), prompts[draft.number // size].problem
+                answer = draft.answer()
+                problem = prompts[draft.number // size].problem
                 graded = self._is_graded(answer)
                 grades[draft.number] = grader.submit(self.response(answer), problem) if graded else ungraded
         return grades

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ripo_jax.episodes import Answer
+from ripo_jax.core.episodes import Answer
+from ripo_jax.rewards.scores import Grade
 from ripo_jax.rollout.attempts import Attempt
-from ripo_jax.tasks.scores import Grade
 
 _ARRAYS = {"tokens": np.int32, "logp": np.float32, "entropy": np.float32, "sampled": np.bool_}
 

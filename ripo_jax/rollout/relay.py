@@ -6,12 +6,13 @@ from concurrent.futures import Future
 
 import jax
 
-from ripo_jax import config, hosts
-from ripo_jax.rollout.drafts import Draft
+from ripo_jax import config
+from ripo_jax.cluster import hosts
+from ripo_jax.core.problem import Problem
+from ripo_jax.environments.tool import Reply, Tool
+from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.rollout.turns import Status, WithTool, wait_a_moment
-from ripo_jax.tasks.problem import Problem
-from ripo_jax.tasks.tool import Reply, Tool
-from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.sampler.drafts import Draft
 
 Ticket = tuple[int, int]  # a host, and the number that it gave its call
 Calls = dict[Ticket, tuple[str, Problem]]
@@ -21,7 +22,7 @@ class ThroughLeader(WithTool):
     """Calls and replies travel in one exchange after each dispatch, so every host must call `replies` equally often."""
 
     def __init__(
-        self, tool: Tool, limits: config.Tool, tokenizer: Tokenizer, problem_of: Callable[[Draft], Problem]
+        self, tool: Tool, limits: config.ToolUse, tokenizer: Tokenizer, problem_of: Callable[[Draft], Problem]
     ) -> None:
         super().__init__(tool, limits, tokenizer, problem_of)
         self._numbers = itertools.count()
@@ -39,13 +40,15 @@ class ThroughLeader(WithTool):
 
     def _call(self, turn: str, problem: Problem) -> Future[Reply]:
         ticket = (jax.process_index(), next(self._numbers))
-        self._unsent[ticket], self._awaited[ticket] = (turn, problem), Future()
+        self._unsent[ticket] = (turn, problem)
+        self._awaited[ticket] = Future()
         return self._awaited[ticket]
 
     def _news(self, wait: bool) -> tuple[Calls, dict[Ticket, Reply]]:
         """This host's new calls, and the replies that it has for any host. A failed call raises here, so on all."""
         if wait:
             wait_a_moment(self._under_way.values())
-        calls, self._unsent = self._unsent, {}
+        calls = self._unsent
+        self._unsent = {}
         come = [ticket for ticket, future in self._under_way.items() if future.done()]
         return calls, {ticket: self._under_way.pop(ticket).result() for ticket in come}

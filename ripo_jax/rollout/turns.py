@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from ripo_jax import config
-from ripo_jax.rollout.drafts import Draft
-from ripo_jax.tasks.problem import Problem
-from ripo_jax.tasks.tool import Reply, Tool
-from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.core.problem import Problem
+from ripo_jax.environments.tool import Reply, Tool
+from ripo_jax.models.tokenizer import Tokenizer
+from ripo_jax.sampler.drafts import Draft
 
 Status = Literal["running", "parked", "ended"]
 _PATIENCE_S = 0.1  # after this the hosts compare notes, and look for a request to stop
@@ -38,10 +38,13 @@ class WithTool(OneTurn):
     """The device knows only stop tokens. So it may draw a few tokens past a turn's end, and they are dropped here."""
 
     def __init__(
-        self, tool: Tool, limits: config.Tool, tokenizer: Tokenizer, problem_of: Callable[[Draft], Problem]
+        self, tool: Tool, limits: config.ToolUse, tokenizer: Tokenizer, problem_of: Callable[[Draft], Problem]
     ) -> None:
         super().__init__(tokenizer.stop_ids)
-        self._tool, self._limits, self._tokenizer, self._problem_of = tool, limits, tokenizer, problem_of
+        self._tool = tool
+        self._limits = limits
+        self._tokenizer = tokenizer
+        self._problem_of = problem_of
         self._reach = max(len(stop.encode()) for stop in tool.stops) + 1  # tokens, of a byte or more each
 
     def advance(self, draft: Draft, new: int) -> Status:
@@ -83,12 +86,14 @@ class WithTool(OneTurn):
         if reply.failure:
             self.failures.append(reply.failure)
             draft.failed_calls += 1
-        limit, tokenizer = self._limits.reply_tokens, self._tokenizer
+        limit = self._limits.reply_tokens
+        tokenizer = self._tokenizer
         # A huge reply is cut before it is encoded. Half a surrogate pair, as JSON may hold, cannot be encoded at all.
         text = reply.text[: 64 * limit].encode(errors="replace").decode()
         tokens = tokenizer.encode(reply.before) + tokenizer.encode_plain(text)[:limit] + tokenizer.encode(reply.after)
         if len(draft.tokens) + len(tokens) >= draft.limit:
             return "ended"
         draft.append(tokens, [0.0] * len(tokens), [0.0] * len(tokens), [False] * len(tokens))
-        draft.turns, draft.finished = (*draft.turns, len(draft.tokens)), False
+        draft.turns = (*draft.turns, len(draft.tokens))
+        draft.finished = False
         return "running"

@@ -1,1 +1,1 @@
-"""Problems and their rewards. Nothing here imports JAX, so grading workers start quickly."""
+"""From a source's rows to problems, and from problems to tokens."""

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 
-from ripo_jax.tasks.problem import Row, Rows
+from ripo_jax.core.problem import Row, Rows
 
 _OPERANDS = range(10, 100)
 _HELD_OUT = 100

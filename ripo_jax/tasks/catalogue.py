@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from ripo_jax.core.problem import AnswerFormat
 from ripo_jax.tasks import countdown
-from ripo_jax.tasks.problem import AnswerFormat
 
 BOX_INSTRUCTION = "Let's think step by step and output the final answer within \\boxed{}."
 
@@ -30,7 +30,8 @@ def _search(repo: str, file: str, rows: int | None = None) -> Known:
 
 
 _OLYMPIAD = "OE_TO_maths_en_COMP"
-_EURUS, _FLASHRAG = "PRIME-RL/Eurus-2-RL-Data", "RUC-NLPIR/FlashRAG_datasets"
+_EURUS = "PRIME-RL/Eurus-2-RL-Data"
+_FLASHRAG = "RUC-NLPIR/FlashRAG_datasets"
 
 KNOWN = {
     "arithmetic": Known(answer_format="last_number", instruction=""),

@@ -7,7 +7,7 @@ import string
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 from ripo_jax.tasks import golds
 from ripo_jax.tasks.columns import Columns, decoded, fold, get, text
 
@@ -16,7 +16,8 @@ Way = Literal["label", "text", "from 0", "from 1"]  # in which a source's golds 
 
 _LETTERS = string.ascii_uppercase
 _LIST_NAMES = ("choices", "options", "answer_choices", "answer_options")
-_SINGLE, _PREFIXES = ("abcdefghij", "123456789"), ("option_", "option", "choice_", "choice")
+_SINGLE = ("abcdefghij", "123456789")
+_PREFIXES = ("option_", "option", "choice_", "choice")
 NAMES = (*_LIST_NAMES, *(prefix + label for prefix in ("", *_PREFIXES) for label in "".join(_SINGLE)))
 _FITTING_SHARE = 0.95
 GOLD_NAMES = ("answerkey", "answer_key", "correct", "label", "answer_index")

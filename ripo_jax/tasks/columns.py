@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 
 Columns = dict[str, Any]
 _BETWEEN_TEXTS = re.compile(r"""(?<=[^\s,:\[{]['"])\s+(?=['"])""")  # NumPy writes no commas, and Python would join them

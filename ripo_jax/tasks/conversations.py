@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
 from ripo_jax.tasks.columns import Columns, decoded, fold, get, text
 
 Message = dict[str, Any]
@@ -45,7 +45,8 @@ def read(key: str | None, prompt: Any, columns: Columns, padded: bool) -> tuple[
 
 def template_arguments(columns: Columns, padded: bool, trusted: bool) -> dict[str, Any]:
     """A column `tools` that holds no descriptions of functions is a column like any other."""
-    tools, settings = decoded(get(columns, "tools")), decoded(get(columns, "chat_template_kwargs"))
+    tools = decoded(get(columns, "tools"))
+    settings = decoded(get(columns, "chat_template_kwargs"))
     if text(settings) and not isinstance(settings, dict) and not trusted:
         raise UserError('chat_template_kwargs must be an object, as in {"enable_thinking": false}.')
     arguments = dict(settings) if isinstance(settings, dict) else {}
@@ -61,7 +62,8 @@ def check_unicode(what: str, texts: Iterable[str]) -> None:
 
 def _message(turn: Any) -> Message:
     turn = turn if isinstance(turn, dict) else {}
-    role, content = get(turn, "role", "from"), get(turn, "content", "value")
+    role = get(turn, "role", "from")
+    content = get(turn, "content", "value")
     if isinstance(content, list):
         content = "\n".join(map(_part, content))
     fields = {key: turn[key] for key in _FIELDS if turn.get(key)}

@@ -8,13 +8,12 @@ import collections
 import functools
 import hashlib
 import itertools
-import operator
 import random
-import re
 from collections.abc import Iterator
 from typing import Literal
 
-from ripo_jax.tasks.problem import Problem, Row, Rows
+from ripo_jax.core.problem import Row, Rows
+from ripo_jax.rewards.countdown import OPERATIONS
 
 Hand = tuple[int, ...]  # sorted
 Split = Literal["train", "tune", "test"]
@@ -22,29 +21,6 @@ Split = Literal["train", "tune", "test"]
 LEVELS = (1, 2, 3, 4)
 _LARGEST = 99
 _PER_LEVEL = {"train": 512, "tune": 64, "test": 64}
-_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_STEP = re.compile(r"\s*(\d{1,9})\s*([-+*])\s*(\d{1,9})\s*=\s*(\d{1,9})\s*", re.ASCII)
-
-
-def grade(response: str, problem: Problem) -> float | None:
-    """1 if it passes every check. None if it is not a list of steps."""
-    passed = checks(response, problem)
-    return float(all(passed)) if passed else None
-
-
-def checks(response: str, problem: Problem) -> list[bool]:
-    """For each step, whether its numbers are there and its result is right; then whether the last is the target."""
-    given = re.findall(r"\d+", problem.prompt)[:-1]
-    unused, passed = collections.Counter(map(int, given)), []
-    for text in response.split(","):
-        if not (step := _STEP.fullmatch(text)):
-            return []
-        a, b, result = map(int, step.group(1, 3, 4))
-        used = collections.Counter((a, b))
-        passed.append(used <= unused and _OPERATIONS[step[2]](a, b) == result)
-        unused -= used
-        unused[result] += 1
-    return [*passed, str(result) == problem.answer]
 
 
 def _rows(split: Split, levels: tuple[int, ...]) -> Rows:
@@ -63,12 +39,15 @@ SOURCES = {
 def demonstration(rng: random.Random, steps: int) -> tuple[str, str]:
     """A prompt and a right answer, from random play on a training hand. The target is wherever the play ends."""
     hand = rng.choice(_hands("train"))
-    unused, written = rng.sample(hand, steps + 1), []
+    unused = rng.sample(hand, steps + 1)
+    written = []
     while len(unused) > 1:
         rng.shuffle(unused)
-        a, b, sign = unused.pop(), unused.pop(), rng.choice(list(_OPERATIONS))
+        a = unused.pop()
+        b = unused.pop()
+        sign = rng.choice(list(OPERATIONS))
         a, b = (b, a) if sign == "-" and a < b else (a, b)
-        if not 0 < (result := _OPERATIONS[sign](a, b)) <= _LARGEST:
+        if not 0 < (result := OPERATIONS[sign](a, b)) <= _LARGEST:
             return demonstration(rng, steps)
         unused.append(result)
         written.append(f"{a} {sign} {b} = {result}")

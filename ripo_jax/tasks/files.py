@@ -14,10 +14,10 @@ from typing import IO, Any
 import pyarrow
 
 from ripo_jax import storage
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.problem import MAX_ROW, Row, Rows
 from ripo_jax.tasks import parquet
 from ripo_jax.tasks.columns import fold
-from ripo_jax.tasks.problem import MAX_ROW, Row, Rows
 
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".arrow")  # the best first
 MAX_JSON_BYTES = 500_000_000  # a JSON list is read whole
@@ -35,7 +35,8 @@ def read(name: str, identity: parquet.Identity | None = None, limit: int = MAX_R
     With `identity`, rows that agree in the columns that it picks may come as one, with their count. A table's header
     is known by the `usual` names of columns, folded.
     """
-    suffix, path = kind(name), storage.path(name)
+    suffix = kind(name)
+    path = storage.path(name)
     if suffix not in SUFFIXES:
         raise UserError(
             f"{name}: cannot read {suffix or 'such'} files. Supported: {', '.join(SUFFIXES)}, each also with .gz."
@@ -74,7 +75,8 @@ def _too_large(where: str, limit: int) -> UserError:
 
 
 def _measured(row: Row, limit: int) -> Row:
-    size, pending = 0, [row.value]
+    size = 0
+    pending = [row.value]
     while pending:
         item = pending.pop()
         size += len(item) if isinstance(item, str | bytes) else 1

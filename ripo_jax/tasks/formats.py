@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Sequence
 
-from ripo_jax.tasks.problem import AnswerFormat, Problem
+from ripo_jax.core.problem import AnswerFormat, Problem
 
 _REQUESTS: dict[AnswerFormat, re.Pattern[str]] = {
     "boxed": re.compile(

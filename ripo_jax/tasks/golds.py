@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from ripo_jax.errors import UserError
-from ripo_jax.tasks import extraction
+from ripo_jax.core.errors import UserError
+from ripo_jax.rewards import extraction
 from ripo_jax.tasks.columns import decoded, find, text
 
 _HASHES = re.compile(r"(?:^|\s)#### *(.*)\Z")

@@ -6,9 +6,9 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from ripo_jax.core.problem import Problem
+from ripo_jax.tasks import code_rows as code
 from ripo_jax.tasks.catalogue import BOX_INSTRUCTION
-from ripo_jax.tasks.code import rows as code
-from ripo_jax.tasks.problem import Problem
 
 # These are also taken out of a source in which only some prompts have them.
 _WRAPPERS = (
@@ -40,7 +40,8 @@ def _statements(problems: Sequence[Problem], instruction: str) -> list[set[str]]
     texts = [wrappers.sub("", " ".join(problem.prompt.split())).strip() for problem in problems]
     start = end = 0
     if len(set(texts)) > 1:
-        opening, closing = os.path.commonprefix(texts), os.path.commonprefix([text[::-1] for text in texts])[::-1]
+        opening = os.path.commonprefix(texts)
+        closing = os.path.commonprefix([text[::-1] for text in texts])[::-1]
         start = max((match.end() for match in re.finditer(r"[.:!?] ", opening)), default=0)
         sentence = re.search(r" [A-Z]", closing)
         end = len(closing) - sentence.start() if sentence else 0

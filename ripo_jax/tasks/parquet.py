@@ -9,7 +9,7 @@ import pyarrow.compute
 import pyarrow.ipc
 import pyarrow.parquet
 
-from ripo_jax.tasks.problem import Row, Rows
+from ripo_jax.core.problem import Row, Rows
 
 Identity = Callable[[list[str]], list[str]]  # of a file's columns, those that tell one row from another
 
@@ -57,7 +57,9 @@ def _merged(file: pyarrow.parquet.ParquetFile, name: str, columns: list[str]) ->
 
 def _keys(array: pyarrow.Array) -> pyarrow.Array:
     """Bytes for each value, however nested, that are equal only where the values are."""
-    kind, types, compute = array.type, pyarrow.types, pyarrow.compute
+    kind = array.type
+    types = pyarrow.types
+    compute = pyarrow.compute
     if types.is_struct(kind):
         parts = [_keys(field) for field in array.flatten()]
     elif types.is_list(kind) or types.is_large_list(kind):

@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 
 import fsspec.core
 
-from ripo_jax import hub, storage
-from ripo_jax.errors import UserError
+from ripo_jax import storage
+from ripo_jax.core.errors import UserError
+from ripo_jax.storage import hub
 from ripo_jax.tasks import files
 from ripo_jax.tasks.catalogue import KNOWN
 

@@ -8,15 +8,15 @@ import json
 import logging
 from collections.abc import Callable
 
-from ripo_jax import hub
-from ripo_jax.errors import UserError
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.problem import MAX_CODE_ROW, MAX_ROW, Problem, Row, Rows
+from ripo_jax.storage import hub
 from ripo_jax.tasks import arithmetic, columns, countdown, files, flaws, golds, places, tfds
+from ripo_jax.tasks import code_rows as code
 from ripo_jax.tasks.catalogue import BOX_INSTRUCTION, KNOWN, Known
-from ripo_jax.tasks.code import rows as code
-from ripo_jax.tasks.layout import Layout, WrongTask
-from ripo_jax.tasks.problem import MAX_CODE_ROW, MAX_ROW, Problem, Row, Rows
+from ripo_jax.tasks.row_format import RowFormat, WrongTask
 
-__all__ = ["BOX_INSTRUCTION", "Layout", "Source", "WrongTask", "load", "responses"]
+__all__ = ["BOX_INSTRUCTION", "RowFormat", "Source", "WrongTask", "load", "responses"]
 
 _log = logging.getLogger(__name__)
 _GENERATED: dict[str, Callable[[], Rows]] = {
@@ -24,7 +24,7 @@ _GENERATED: dict[str, Callable[[], Rows]] = {
     "arithmetic_test": arithmetic.test,
     **countdown.SOURCES,
 }
-_USUAL = Layout()
+_USUAL = RowFormat()
 _MALFORMED = "malformed tests"
 # Scraped sets have a few such rows; more point to a mistake in the file.
 _FAULTY_SHARE = 0.05
@@ -60,9 +60,11 @@ class Source:
         return len(self.problems) + self.duplicates + self.unanswered
 
 
-def load(name: str, layout: Layout = _USUAL, data_sets: hub.DataSets | None = None) -> Source:
+def load(name: str, layout: RowFormat = _USUAL, data_sets: hub.DataSets | None = None) -> Source:
     """The distinct problems of a source, in its order. A known source has its own format, instruction and columns."""
-    known, layout, data_sets = KNOWN.get(name), layout_of(name, layout), data_sets or hub.DataSets()
+    known = KNOWN.get(name)
+    layout = layout_of(name, layout)
+    data_sets = data_sets or hub.DataSets()
     way = functools.cache(lambda: layout.way_of_choices(rows(name, layout, data_sets)))
     problems: dict[bytes, Problem] = {}
     dropped: dict[str, Tally] = {}
@@ -95,7 +97,7 @@ def load(name: str, layout: Layout = _USUAL, data_sets: hub.DataSets | None = No
     return dataclasses.replace(source, duplicates=total - source.rows)
 
 
-def responses(file: str, layout: Layout) -> list[tuple[str, str, Problem | None, bool]]:
+def responses(file: str, layout: RowFormat) -> list[tuple[str, str, Problem | None, bool]]:
     """For each row: its place, its response, its problem, and whether the response was finished."""
     with numbers(layout):
         found = list(files.read(file, limit=_limit(layout), usual=layout.usual_columns()))
@@ -103,17 +105,17 @@ def responses(file: str, layout: Layout) -> list[tuple[str, str, Problem | None,
         return [(row.where, *layout.response(row, way)) for row in found]
 
 
-def layout_of(name: str, asked: Layout) -> Layout:
+def layout_of(name: str, asked: RowFormat) -> RowFormat:
     """An own reward gets a known source's tests or gold answers in the form that the built-in one does."""
     if not (known := KNOWN.get(name)):
         return asked
     if not asked.own_reward and asked.task != known.task:
         raise WrongTask(f"The source {name} has {known.task} problems, but task.reward is {asked.task}.", known.task)
     task = asked.task if known.task == "math" else known.task
-    return Layout(known.answer_format, known.instruction, known.prompt_column, task=task, trusted=asked.trusted)
+    return RowFormat(known.answer_format, known.instruction, known.prompt_column, task=task, trusted=asked.trusted)
 
 
-def rows(name: str, layout: Layout, data_sets: hub.DataSets) -> Rows:
+def rows(name: str, layout: RowFormat, data_sets: hub.DataSets) -> Rows:
     if name in _GENERATED:
         yield from _GENERATED[name]()
     elif name.startswith("tfds:"):
@@ -128,31 +130,32 @@ def rows(name: str, layout: Layout, data_sets: hub.DataSets) -> Rows:
             yield from files.read(file, identity, _limit(layout), layout.usual_columns())
 
 
-def numbers(layout: Layout) -> contextlib.AbstractContextManager[None]:
+def numbers(layout: RowFormat) -> contextlib.AbstractContextManager[None]:
     return code.long_integers() if layout.task == "code" else contextlib.nullcontext()
 
 
-def is_wanted(row: Row, name: str, layout: Layout) -> bool:
+def is_wanted(row: Row, name: str, layout: RowFormat) -> bool:
     """Eurus-2 mixes maths with code, and four sets of code with each other."""
     if layout.task != "code":
         return True
-    found, wanted = row.value if isinstance(row.value, dict) else {}, KNOWN.get(name, Known()).data_source
+    found = row.value if isinstance(row.value, dict) else {}
+    wanted = KNOWN.get(name, Known()).data_source
     if wanted and found.get("data_source") != wanted:
         return False
     return columns.text(columns.get(found, "ability")).lower() in ("", "code")
 
 
-def _limit(layout: Layout) -> int:
+def _limit(layout: RowFormat) -> int:
     return MAX_CODE_ROW if layout.task == "code" else MAX_ROW
 
 
-def _identity(problem: Problem, layout: Layout) -> bytes:
+def _identity(problem: Problem, layout: RowFormat) -> bytes:
     """An own reward may read any column, so there rows are the same only if all of them are."""
     parts = [problem.messages, problem.template_arguments, problem.answer, problem.answer_format]
     return hashlib.sha256(json.dumps([parts, layout.own_reward and problem.extra], default=str).encode()).digest()
 
 
-def _doubt(row: Row, problem: Problem, layout: Layout) -> str | None:
+def _doubt(row: Row, problem: Problem, layout: RowFormat) -> str | None:
     if layout.task != "code" and flaws.lost_backslash(problem.messages):
         return flaws.DAMAGED_PROMPT
     doubt = flaws.doubt(golds.listed(problem.answer), row.origin) if layout.task == "math" else None

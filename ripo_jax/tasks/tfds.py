@@ -9,8 +9,8 @@ from typing import Any
 import filelock
 import numpy as np
 
-from ripo_jax.errors import UserError
-from ripo_jax.tasks.problem import Row, Rows
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.problem import Row, Rows
 
 
 def rows(source: str) -> Rows:

@@ -5,8 +5,9 @@ import logging
 from typing import Any
 
 from ripo_jax import config as configs
-from ripo_jax import records, storage
-from ripo_jax.errors import UserError
+from ripo_jax import storage
+from ripo_jax.core.errors import UserError
+from ripo_jax.storage import records
 from ripo_jax.training import checkpoints
 from ripo_jax.training.state import Progress
 

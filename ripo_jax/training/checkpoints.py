@@ -13,9 +13,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ripo_jax import changes, storage
-from ripo_jax.errors import UserError
+from ripo_jax import storage
+from ripo_jax.core.errors import UserError
 from ripo_jax.rollout import carrying
+from ripo_jax.storage import changes
 from ripo_jax.training import checksums, orbax_errors
 from ripo_jax.training.state import Progress
 
@@ -34,7 +35,8 @@ class Checkpoint:
     """One step's folder. One that was stored without checksums is read unverified."""
 
     def __init__(self, path: epath.Path) -> None:
-        self.path, self.step = path, int(path.name)
+        self.path = path
+        self.step = int(path.name)
 
     def progress(self) -> Progress:
         with self._explained():
@@ -72,7 +74,8 @@ class Checkpoint:
         accepted = max(
             (change["step"] for change in record.get("changes", ()) if change["what"] == "metrics"), default=0
         )
-        wanted, by_step = set(range(accepted + 1, self.step + 1)), {row["step"]: row for row in rows}
+        wanted = set(range(accepted + 1, self.step + 1))
+        by_step = {row["step"]: row for row in rows}
         if wanted <= by_step.keys():
             return rows, []
         if self.has("metrics"):

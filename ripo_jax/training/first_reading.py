@@ -8,17 +8,16 @@ import json
 import re
 from collections.abc import Iterator
 
-from ripo_jax import prompts
 from ripo_jax.config import Config
-from ripo_jax.errors import UserError
-from ripo_jax.hub import DataSets
-from ripo_jax.tasks import golds, sources
-from ripo_jax.tasks.code import rows as code
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.problem import Problem
+from ripo_jax.models.tokenizer import Tokenizer
+from ripo_jax.storage.hub import DataSets
+from ripo_jax.tasks import code_rows as code
+from ripo_jax.tasks import golds, prompts, sources
+from ripo_jax.tasks import search_rows as search
 from ripo_jax.tasks.columns import Columns, find, get, text
-from ripo_jax.tasks.layout import Layout
-from ripo_jax.tasks.problem import Problem
-from ripo_jax.tasks.search import rows as search
-from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.tasks.row_format import Layout
 
 _PROMPTS = ("prompt", "problem", "question", "query", "messages")
 _ANSWERS = ("reward_model", "answer", "final_answer", "ground_truth")
@@ -27,7 +26,8 @@ _RARER_ANSWERS = ("gold", "answers", "expected_answer", "target", "solution")
 
 def fingerprint(config: Config, tokenizer: Tokenizer, data_sets: DataSets) -> str | None:
     """Of `task.train`. None if the first rules would have refused it."""
-    task, asked = config.task, prompts.layout(config.task)
+    task = config.task
+    asked = prompts.row_format(config.task)
     try:
         texts = (
             (tokenizer.template.prompt(problem.messages, task.system_prompt), problem)
@@ -56,7 +56,8 @@ def _distinct(name: str, layout: Layout, data_sets: DataSets) -> Iterator[Proble
 
 
 def _problem(columns: Columns, layout: Layout) -> Problem:
-    is_code, instruction = layout.task == "code", layout.instruction
+    is_code = layout.task == "code"
+    instruction = layout.instruction
     usual = code.prompt_names(columns, _PROMPTS) if is_code else _PROMPTS
     prompt_key, prompt = find(columns, layout.prompt_column.split(",") if layout.prompt_column else usual)
     turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
@@ -65,7 +66,8 @@ def _problem(columns: Columns, layout: Layout) -> Problem:
     names = [*search.GOLD_NAMES * (layout.task == "search"), *_ANSWERS, *_RARER_ANSWERS * (not layout.own_reward)]
     usual = code.answer_names(columns, _ANSWERS) if is_code else names
     answer_key, value = find(columns, layout.answer_column.split(",") if layout.answer_column else usual)
-    value, extra = golds.ground_truth(value), {k: v for k, v in columns.items() if k not in (prompt_key, answer_key)}
+    value = golds.ground_truth(value)
+    extra = {k: v for k, v in columns.items() if k not in (prompt_key, answer_key)}
     if is_code:
         tests = code.tests(value, columns, skywork=False)
         problem = Problem(messages, tests, extra=code.without_bulk(extra))
@@ -88,7 +90,8 @@ def _problem(columns: Columns, layout: Layout) -> Problem:
 
 def _only_box(gold: str) -> str:
     """What is in its box, if it has just one."""
-    inside, depth = re.split(r"\\(?:boxed|fbox)\s*\{", gold.replace("−", "-"))[1:], 1
+    inside = re.split(r"\\(?:boxed|fbox)\s*\{", gold.replace("−", "-"))[1:]
+    depth = 1
     for brace in re.finditer(r"(?s)\\.|[{}]", inside[-1]) if inside and gold.count("\\boxed") == 1 else ():
         if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
             return inside[-1][: brace.start()].strip() or gold

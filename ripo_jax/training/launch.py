@@ -9,17 +9,19 @@ from typing import Any
 
 import jax
 
-from ripo_jax import changes, environment, hosts
+from ripo_jax.cluster import hosts
 from ripo_jax.config import Config
-from ripo_jax.environment import Environment
-from ripo_jax.errors import Stopped, UserError
+from ripo_jax.core.errors import Stopped, UserError
+from ripo_jax.environments import environment
+from ripo_jax.environments.environment import Environment
+from ripo_jax.learner.update import Updater
 from ripo_jax.models import identity, weights
+from ripo_jax.storage import changes
 from ripo_jax.training import branching, checkpoints
 from ripo_jax.training.run_folder import RunFolder
 from ripo_jax.training.saving import Saver
 from ripo_jax.training.setup import Setup
 from ripo_jax.training.state import Progress, RunState
-from ripo_jax.training.update import Updater
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +36,10 @@ class Run:
     parent: branching.Parent | None  # while a branch has no checkpoint of its own
 
     def load(self) -> tuple[Updater, RunState, Progress]:
-        folder, parent, step, setup = self.folder, self.parent, self.checkpoints.latest, self.setup
+        folder = self.folder
+        parent = self.parent
+        step = self.checkpoints.latest
+        setup = self.setup
         with hosts.together():
             saved = parent.checkpoint if parent else checkpoints.find(folder.path, step) if step else None
             if not saved or setup.arch.lora_rank or setup.layout.objective.needs_reference:

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import ml_collections
 
-from ripo_jax import allocator, hosts
+from ripo_jax.cluster import allocator, hosts
 from ripo_jax.config import Config, check
+from ripo_jax.core.stopping import Stop
+from ripo_jax.core.stopwatch import Stopwatch
 from ripo_jax.evaluation.evaluator import Evaluator
+from ripo_jax.learner.gradient import to_batch
 from ripo_jax.objectives.base import merged
 from ripo_jax.reporting import stalls
-from ripo_jax.stopping import Stop
-from ripo_jax.stopwatch import Stopwatch
 from ripo_jax.training import launch
-from ripo_jax.training.gradient import to_batch
 from ripo_jax.training.progress_display import ProgressDisplay
 
 _log = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ def train(
     """
     config = check(config)
     with launch.opened(config, workdir, devices or jax.devices(), branch, accept_changes) as run:
-        stop, done = Stop(), run.checkpoints.latest
+        stop = Stop()
+        done = run.checkpoints.latest
         evaluator = run.setup.evaluator(run.environment, stop, run.folder.path)
         caught_up = evaluator.catch_up(done)
         if done >= config.steps and not evaluator.missing(done):
@@ -51,12 +52,15 @@ def train(
 
 
 def _steps(config: Config, run: launch.Run, evaluator: Evaluator, stop: Stop, unlogged: list[dict[str, Any]]) -> None:
-    collector, (updater, state, progress) = run.setup.collector(run.environment, stop), run.load()
-    trimmer, history = allocator.Trimmer(), run.folder.metrics()
+    collector = run.setup.collector(run.environment, stop)
+    updater, state, progress = run.load()
+    trimmer = allocator.Trimmer()
+    history = run.folder.metrics()
     run.folder.log_evaluation(progress.step, unlogged)
     with ProgressDisplay(progress.step, config.steps) as display, stop.listening():
         while True:
-            last, step = progress.step >= config.steps, progress.step + 1
+            last = progress.step >= config.steps
+            step = progress.step + 1
             evaluating = evaluator.is_due(progress.step, last)
             if last or evaluating or run.checkpoints.due(progress.step):
                 run.checkpoints.save(state, progress)

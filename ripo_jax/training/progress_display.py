@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import tqdm
 
-from ripo_jax import hosts
+from ripo_jax.cluster import hosts
 
 _log = logging.getLogger(__name__)
 

@@ -9,13 +9,15 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from ripo_jax import changes, hosts, locks, records, storage
 from ripo_jax import config as configs
-from ripo_jax.errors import UserError
+from ripo_jax import storage
+from ripo_jax.cluster import hosts
+from ripo_jax.core.errors import UserError
 from ripo_jax.models import identity
-from ripo_jax.records import FORMAT_VERSION, as_lines, read_record, read_rows
 from ripo_jax.reporting import trackers
 from ripo_jax.reporting.wandb_run import WandbRun
+from ripo_jax.storage import changes, locks, records
+from ripo_jax.storage.records import FORMAT_VERSION, as_lines, read_record, read_rows
 from ripo_jax.training import checkpoints, superseding
 from ripo_jax.training.branching import Parent
 from ripo_jax.version import __version__
@@ -79,7 +81,8 @@ class RunFolder:
     @hosts.on_leader
     def restore_metrics(self, step: int, accept_changes: bool) -> list[changes.Change]:
         """Puts back the lines up to the checkpoint of `step` that the file has lost. Returns a loss that remains."""
-        file, saved = self.path / "metrics.jsonl", checkpoints.find(self.path, step)
+        file = self.path / "metrics.jsonl"
+        saved = checkpoints.find(self.path, step)
         with storage.explained(self.path):
             rows = read_rows(file)
             whole, lost = saved.completed_metrics(rows, self.record, accept_changes)

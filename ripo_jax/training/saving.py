@@ -18,10 +18,12 @@ import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint.experimental.v1.options import SerializationStatusCallback, TransferPriority
 
-from ripo_jax import config, hosts, records, storage
-from ripo_jax.errors import UserError
+from ripo_jax import config, storage
+from ripo_jax.cluster import hosts
+from ripo_jax.core.errors import UserError
 from ripo_jax.evaluation import tables
 from ripo_jax.rollout import carrying
+from ripo_jax.storage import records
 from ripo_jax.training import checksums, orbax_errors
 from ripo_jax.training.checkpoints import FORMAT_VERSION, MARKER, flat, steps
 from ripo_jax.training.state import Progress, RunState
@@ -37,11 +39,18 @@ class Saver:
     """Every host makes the same calls, under the run's lock."""
 
     def __init__(
-        self, run: epath.Path, settings: config.Checkpoint, is_kept: Callable[[int], bool], confirm: Callable[[], None]
+        self,
+        run: epath.Path,
+        settings: config.Checkpointing,
+        is_kept: Callable[[int], bool],
+        confirm: Callable[[], None],
     ) -> None:
         """`is_kept` says which steps outlive `keep`, beside the best. `confirm` raises if the lock is lost."""
-        self._run, self._folder = run, run / "checkpoints"
-        self._settings, self._is_kept, self._confirm = settings, is_kept, confirm
+        self._run = run
+        self._folder = run / "checkpoints"
+        self._settings = settings
+        self._is_kept = is_kept
+        self._confirm = confirm
         self.latest = self._recover()  # 0 if there is none
         self._saved_at = time.monotonic()
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
@@ -61,7 +70,9 @@ class Saver:
 
     @hosts.on_leader
     def due(self, step: int) -> bool:
-        every, minutes, milestone = self._settings.every, self._settings.minutes, self._settings.keep_every
+        every = self._settings.every
+        minutes = self._settings.minutes
+        milestone = self._settings.keep_every
         by_timer = minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes
         return by_timer or any(period and step % period == 0 for period in (every, milestone))
 
@@ -70,7 +81,8 @@ class Saver:
         if progress.step <= self.latest:
             return
         self.wait()
-        self.latest, self._saved_at = progress.step, time.monotonic()
+        self.latest = progress.step
+        self._saved_at = time.monotonic()
         hosts.on_leader(self._note)(progress.step)
         entries, arrays = carrying.to_stored(progress.carried)
         trees = _by_name(state) | ({"carried": arrays} if arrays else {})

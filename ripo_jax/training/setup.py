@@ -10,31 +10,32 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from ripo_jax import changes, hardware
+from ripo_jax.cluster import hardware
 from ripo_jax.config import Config
-from ripo_jax.environment import Environment
-from ripo_jax.errors import UserError, blamed_on
+from ripo_jax.core.errors import UserError, blamed_on
+from ripo_jax.core.stopping import Stop
+from ripo_jax.environments.environment import Environment
 from ripo_jax.evaluation import evaluator
 from ripo_jax.evaluation.benchmarks import Benchmarks
 from ripo_jax.evaluation.evaluator import Evaluator
-from ripo_jax.hub import DataSets, ModelFiles
+from ripo_jax.learner.optimizer import State
+from ripo_jax.learner.update import Updater
 from ripo_jax.models import identity, weights
+from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.objectives import own
 from ripo_jax.objectives.disco import Constraint, Disco
-from ripo_jax.prompts import Prompts
+from ripo_jax.planning.layout import Layout, architecture
 from ripo_jax.reporting import trackers
 from ripo_jax.rollout.attempts import Attempter
-from ripo_jax.rollout.sampling import Sampling
-from ripo_jax.stopping import Stop
-from ripo_jax.tokenizer import Tokenizer
+from ripo_jax.rollout.experience import Collector
+from ripo_jax.sampler.sampling import Sampling
+from ripo_jax.storage import changes
+from ripo_jax.storage.hub import DataSets, ModelFiles
+from ripo_jax.tasks.prompts import Prompts
 from ripo_jax.training import first_reading
 from ripo_jax.training.checkpoints import Checkpoint
-from ripo_jax.training.experience import Collector
-from ripo_jax.training.layout import Layout, architecture
-from ripo_jax.training.optimizer import State
 from ripo_jax.training.state import RunState
-from ripo_jax.training.update import Updater
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ class Setup:
     ) -> None:
         """`record` is that of the run to go on from, and `judged_by` is `Environment.settings`."""
         self.config = config
-        task, rollout = config.task, config.rollout
+        task = config.task
+        rollout = config.rollout
         self.files = identity.of_run(record, config.model.path) if record else ModelFiles(config.model.path)
         self._data_sets = DataSets(record.get("data_revisions") if record else None)
         self.arch = arch = architecture(config, self.files.json("config.json", required=True))
@@ -134,7 +136,9 @@ class Setup:
         return Collector(self.config, self.layout.objective, self.prompts, attempt)
 
     def evaluator(self, environment: Environment, stop: Stop, run: epath.Path) -> Evaluator:
-        config, layout, benchmarks = self.config, self.layout, self.benchmarks
+        config = self.config
+        layout = self.layout
+        benchmarks = self.benchmarks
         sampler = evaluator.sampler(
             config, benchmarks, self.tokenizer, self.arch, self.mesh, layout.dtype, layout.resident
         )
@@ -146,8 +150,11 @@ class Setup:
 
         The reference policy is always the model of `model.path`. With LoRA it is the frozen weights themselves.
         """
-        layout, arch, mesh = self.layout, self.arch, self.mesh
-        updater, key = layout.updater(mesh, self.sampling), jax.random.key(self.config.seed)
+        layout = self.layout
+        arch = self.arch
+        mesh = self.mesh
+        updater = layout.updater(mesh, self.sampling)
+        key = jax.random.key(self.config.seed)
         frozen = {}
         if arch.lora_rank or layout.objective.needs_reference:
             original = weights.load(self.files, arch, mesh, layout.dtype)

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+from ripo_jax.learner.optimizer import State
 from ripo_jax.rollout.carrying import Carried
-from ripo_jax.training.optimizer import State
 
 
 class RunState(NamedTuple):

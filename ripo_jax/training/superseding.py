@@ -5,8 +5,9 @@ import logging
 
 from etils import epath
 
-from ripo_jax import records, storage
-from ripo_jax.records import as_lines, read_rows
+from ripo_jax import storage
+from ripo_jax.storage import records
+from ripo_jax.storage.records import as_lines, read_rows
 
 _log = logging.getLogger(__name__)
 

@@ -23,7 +23,8 @@ def _one_row(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array) -> jax.
     lengths, starts = jax.lax.top_k(jnp.where(opens, until - jnp.arange(length), 0), SEGMENTS)
     out = jnp.repeat(v, q.shape[1] // v.shape[1], axis=1)
     for count in (2**i for i in range(_BATCHES)):
-        ranks, offsets = slice(count - 1, 2 * count - 1), jnp.arange(length // count)
+        ranks = slice(count - 1, 2 * count - 1)
+        offsets = jnp.arange(length // count)
         where = jnp.where(offsets < lengths[ranks, None], starts[ranks, None] + offsets, length)
         queries, keys, values = (x.at[where].get(mode="fill", fill_value=0, unique_indices=True) for x in (q, k, v))
         sizes = jnp.maximum(lengths[ranks], 1)

@@ -36,7 +36,9 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array) -> tupl
         keys = _Keys(k, v, until, order, counts, heads, *streamed)
 
         def compute(own: jax.Array) -> None:
-            b, h, tokens = keys.b, keys.h, pl.ds(keys.start + own * ROWS, ROWS)
+            b = keys.b
+            h = keys.h
+            tokens = pl.ds(keys.start + own * ROWS, ROWS)
             q_tile = q_tiles.at[own]
             _load(ready.at[own], (q.at[b, tokens, h], q_tile))
 
@@ -76,8 +78,11 @@ def _query_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, 
         keys = _Keys(k, v, until, order, counts, heads, *streamed)
 
         def compute(own: jax.Array) -> None:
-            b, h, tokens = keys.b, keys.h, pl.ds(keys.start + own * ROWS, ROWS)
-            q_tile, d_out_tile = q_tiles.at[own], d_out_tiles.at[own]
+            b = keys.b
+            h = keys.h
+            tokens = pl.ds(keys.start + own * ROWS, ROWS)
+            q_tile = q_tiles.at[own]
+            d_out_tile = d_out_tiles.at[own]
             _load(
                 ready.at[own],
                 (q.at[b, tokens, h], q_tile),
@@ -85,7 +90,8 @@ def _query_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, 
                 (normaliser.at[b, h, tokens], normaliser_tiles.at[own]),
                 (centre.at[b, h, tokens], centre_tiles.at[own]),
             )
-            norm, mean = normaliser_tiles[own], centre_tiles[own]
+            norm = normaliser_tiles[own]
+            mean = centre_tiles[own]
 
             def accumulate(total: Ref) -> jax.Array:
                 def step(i: jax.Array, slot: jax.Array, _: None) -> None:
@@ -111,7 +117,8 @@ def _query_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, 
 
 def _key_value_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, *rest: jax.Array) -> Any:
     """Here the keys stay and the queries of all their heads stream past, so every matrix is transposed."""
-    group, size = q.shape[2] // k.shape[2], q.shape[3]
+    group = q.shape[2] // k.shape[2]
+    size = q.shape[3]
 
     def attention_dkv(q: Ref, k: Ref, v: Ref, until: Ref, ends: Ref, *refs: Ref) -> None:
         d_out, normaliser, centre, d_k, d_v, key_tiles, value_tiles, until_tiles, ready, *streamed = refs
@@ -123,7 +130,8 @@ def _key_value_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Arr
             return block * BLOCK + jax.lax.div(i, group) * ROWS
 
         def copies(i: jax.Array, slot: jax.Array) -> list[tuple[Ref, Ref]]:
-            tokens, h = pl.ds(first_query(i), ROWS), head * group + jax.lax.rem(i, group)
+            tokens = pl.ds(first_query(i), ROWS)
+            h = head * group + jax.lax.rem(i, group)
             return [
                 (q.at[b, tokens, h], q_tiles.at[slot]),
                 (d_out.at[b, tokens, h], d_out_tiles.at[slot]),
@@ -133,7 +141,9 @@ def _key_value_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Arr
 
         def compute(own: jax.Array) -> None:
             start = block * BLOCK + own * ROWS
-            tokens, key_tile, value_tile = pl.ds(start, ROWS), key_tiles.at[own], value_tiles.at[own]
+            tokens = pl.ds(start, ROWS)
+            key_tile = key_tiles.at[own]
+            value_tile = value_tiles.at[own]
             _load(
                 ready.at[own],
                 (k.at[b, tokens, head], key_tile),
@@ -145,7 +155,8 @@ def _key_value_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Arr
             def accumulate(for_keys: Ref, for_values: Ref) -> None:
                 def step(i: jax.Array, slot: jax.Array, _: None) -> None:
                     scores = product(key_tile, q_tiles.at[slot].T) * mosaic.base2_scale(size)
-                    key, query = mosaic.index(scores, 0), mosaic.index(scores, 1)
+                    key = mosaic.index(scores, 0)
+                    query = mosaic.index(scores, 1)
                     causal = key + (start - first_query(i)) <= query
                     visible = causal & (query < by_row(limits - first_query(i), scores))
                     scores = jnp.where(visible, scores, mosaic.MASKED)
@@ -177,10 +188,14 @@ class _Keys:
 
     def __init__(self, k: Ref, v: Ref, until: Ref, order: Ref, counts: Ref, heads: int, *scratch: Ref) -> None:
         self.key_tiles, self.value_tiles, self._until_tiles, filled, emptied = scratch
-        self._k, self._v, self._until, self._order = k, v, until, order
+        self._k = k
+        self._v = v
+        self._until = until
+        self._order = order
         self.b, block, self.h = map(jax.lax.axis_index, _GRID)
         self._block = counts.shape[1] - 1 - block  # late queries see the most, so they start first
-        self.start, self._width = self._block * BLOCK, self.key_tiles.shape[1]
+        self.start = self._block * BLOCK
+        self._width = self.key_tiles.shape[1]
         self._head = jax.lax.div(self.h, heads // k.shape[2])
         self.ring = Ring(filled, emptied, counts[self.b, self._block])
 
@@ -205,9 +220,11 @@ class _Keys:
         self.ring.write(copies)
 
     def scores(self, q_tile: Ref, own: jax.Array, i: jax.Array, slot: jax.Array) -> jax.Array:
-        start, first_key = self.start + own * ROWS, self._first_key(i)
+        start = self.start + own * ROWS
+        first_key = self._first_key(i)
         scores = product(q_tile, self.key_tiles.at[slot].T) * mosaic.base2_scale(q_tile.shape[1])
-        query, key = mosaic.index(scores, 0) + start, mosaic.index(scores, 1)
+        query = mosaic.index(scores, 0) + start
+        key = mosaic.index(scores, 1)
         visible = (key <= query - first_key) & (query < by_column(self._until_tiles[slot], scores))
         return jnp.where(visible, scores, mosaic.MASKED)
 
@@ -215,7 +232,8 @@ class _Keys:
 def _key_blocks(until: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
     """For each block of queries, the blocks of `width` keys that it sees, and how many those are."""
     rows, length = until.shape
-    first_query, first_key = jnp.arange(0, length, BLOCK)[:, None], jnp.arange(0, length, width)
+    first_query = jnp.arange(0, length, BLOCK)[:, None]
+    first_key = jnp.arange(0, length, width)
     seen = (first_key < first_query + BLOCK) & (first_query < until.reshape(rows, 1, -1, width).max(-1))
     return jnp.argsort(~seen, stable=True).astype(jnp.int32), seen.sum(-1, dtype=jnp.int32)
 

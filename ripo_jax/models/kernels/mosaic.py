@@ -30,7 +30,8 @@ class Softmax(NamedTuple):
 
     def add(self, scores: jax.Array, values: Ref) -> "Softmax":
         top = jnp.maximum(self.top, scores.max(axis=1))
-        weights, decay = jnp.exp2(scores - by_row(top, scores)), jnp.exp2(self.top - top)
+        weights = jnp.exp2(scores - by_row(top, scores))
+        decay = jnp.exp2(self.top - top)
         total = decay * self.total + weights.sum(axis=1)
         new = product(weights.astype(values.dtype), values)
         return Softmax(top, total, by_row(decay, new) * self.mixed + new)

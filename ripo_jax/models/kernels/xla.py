@@ -23,7 +23,8 @@ def paged_tokens(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.A
     The blocks of all rows form one list, which is read B at a time with a running softmax. So the cost follows the
     sum of the contexts, and not the longest.
     """
-    (rows, tokens, _, size), (kv_heads, pool, page_size, _) = q.shape, keys.shape
+    rows, tokens, _, size = q.shape
+    kv_heads, pool, page_size, _ = keys.shape
     span = PAGES_PER_BLOCK * page_size
     blocks = -(-lengths.max(axis=1) // span)
     ends = jnp.cumsum(blocks)
@@ -42,7 +43,8 @@ def paged_tokens(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.A
         scores = contract("bkgtd,bksd->bkgts", grouped[row], k) / math.sqrt(size)
         scores = jnp.where(visible[:, None, None], scores, MASKED)
         new_top = top.at[row].max(scores.max(-1, keepdims=True), indices_are_sorted=True)
-        weights, decay = jnp.exp(scores - new_top[row]), jnp.exp(top - new_top)
+        weights = jnp.exp(scores - new_top[row])
+        decay = jnp.exp(top - new_top)
         parts = (weights.sum(-1, keepdims=True), contract("bkgts,bksd->bkgtd", weights.astype(v.dtype), v))
         sums = (_by_owner(row, part) for part in parts)
         return new_top, decay * total + next(sums), decay * mixed + next(sums)

@@ -21,12 +21,14 @@ def packed(
     q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array, block: int = 0, wave: int = 0
 ) -> jax.Array:
     """The token at j is seen by those at j <= i < visible_until[b, j]. q is [B, T, H, D], k and v [B, T, K, D]."""
-    (rows, length, _, size), kv_heads = q.shape, k.shape[2]
+    rows, length, _, size = q.shape
+    kv_heads = k.shape[2]
     # Small blocks fit short answers closely. On an accelerator, a wave's scatter would add in no fixed order.
     usual = (512, 1) if not on_cpu() else (32, 12) if length <= 2048 else (128, 4)
     blocks, block = _even_parts(length, block or usual[0])
     waves, wave = _even_parts(blocks, wave or usual[1])
-    blocks, extra = waves * wave, waves * wave * block - length
+    blocks = waves * wave
+    extra = waves * wave * block - length
 
     def split(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))).reshape(rows, blocks, block, kv_heads, -1, size)
@@ -55,10 +57,12 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array) -> tupl
         queries, i, seen, count = item
 
         def add_keys(n: jax.Array, state: Arrays) -> Arrays:
-            (top, total, mixed), j = state, seen[:, n]
+            top, total, mixed = state
+            j = seen[:, n]
             scores = _scores(queries, k[j], until[j], i, j)
             new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+            weights = jnp.exp(scores - new_top)
+            decay = jnp.exp(top - new_top)
             new = contract("wbkts,wbksd->wbktd", weights.astype(v.dtype), v[j])
             return new_top, decay * total + weights.sum(-1, keepdims=True), decay * mixed + new
 
@@ -81,7 +85,8 @@ def _backward(saved: Arrays, d_out: jax.Array) -> tuple[jax.Array, jax.Array, ja
         by_channel = [x.swapaxes(-1, -2) for x in (queries, d_mixed)]
 
         def add_keys(n: jax.Array, state: Arrays) -> Arrays:
-            (d_q, *sums), j = state, seen[:, n]
+            d_q, *sums = state
+            j = seen[:, n]
             weights = jnp.exp(_scores(queries, k[j], until[j], i, j) - normaliser)
             d_scores = weights * (contract("wbktd,wbksd->wbkts", d_mixed, v[j]) - mean) / math.sqrt(q.shape[-1])
             parts = zip(sums, by_channel, (d_scores, weights), strict=True)

@@ -1,0 +1,118 @@
+"""A user's own Python: running its file, and telling one version of it from another."""
+
+import ast
+import contextlib
+import hashlib
+import importlib.machinery
+import importlib.util
+import json
+import runpy
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_NOT_THE_USERS = (Path(__file__).parents[1].resolve(), Path(sysconfig.get_path("stdlib")).resolve())
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+class Version(NamedTuple):
+    """What a file and the local modules that it imports held. It names no path, so a copy has the same version."""
+
+    source: str
+    imports: dict[str, str]  # by module name: its text, or a hash if it holds values alone, which may be secrets
+
+    @property
+    def digest(self) -> str:
+        imports = json.dumps(self.imports, sort_keys=True) if self.imports else ""
+        return hashlib.sha256((self.source + imports).encode()).hexdigest()[:8]
+
+
+def file_of(name: str) -> Path:
+    """The file in `file.py:function`."""
+    return Path(name.rpartition(":")[0]).expanduser()
+
+
+def run(file: Path) -> tuple[dict[str, Any], Version]:
+    """Executes the file, and returns its globals and its version. Its folder must be on `sys.path`."""
+    known = set(sys.modules)
+    source = file.read_bytes()
+    found = runpy.run_path(str(file))
+    # The names cover imports inside functions, which have not run yet. The loaded modules cover `importlib`.
+    imports = _local_modules([*_imported_names(source, ""), *(set(sys.modules) - known)], file)
+    return found, Version(source.decode(errors="replace"), imports)
+
+
+@contextlib.contextmanager
+def beside(file: Path) -> Iterator[None]:
+    """Lets code import what lies beside `file`. Those modules are then forgotten, so an edit or a namesake is seen."""
+    folder = file.absolute().parent
+    known = set(sys.modules)
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        for name in set(sys.modules) - known:
+            origin = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if origin and Path(origin).absolute().is_relative_to(folder) and _is_local(Path(origin)):
+                del sys.modules[name]
+        sys.path.remove(str(folder))
+
+
+def _local_modules(names: Iterable[str], main: Path) -> dict[str, str]:
+    """Those of the modules that are the user's, with all that they import in turn."""
+    found = {}
+    seen = set()
+    waiting = list(names)
+    while waiting:
+        if not (name := waiting.pop()) or name in seen:
+            continue
+        seen.add(name)
+        parent = name.rpartition(".")[0]
+        waiting.append(parent)
+        if (file := _find(name)) and _is_local(file) and not file.samefile(main):
+            source = file.read_bytes()
+            has_code = any(isinstance(node, _DEFINITIONS) for node in _nodes(source))
+            found[name] = source.decode(errors="replace") if has_code else hashlib.sha256(source).hexdigest()
+            waiting += _imported_names(source, name if file.name == "__init__.py" else parent)
+    return dict(sorted(found.items()))
+
+
+def _imported_names(source: bytes, package: str) -> Iterator[str]:
+    for node in _nodes(source):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            module = ".".join(filter(None, (start, node.module)))
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def _nodes(source: bytes) -> Iterable[ast.AST]:
+    try:
+        return ast.walk(ast.parse(source))
+    except (SyntaxError, ValueError):  # that shows if the module is ever imported
+        return ()
+
+
+def _find(name: str) -> Path | None:
+    """A module's file, without importing it or its parents."""
+    if isinstance(loaded := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
+        return Path(loaded) if loaded.endswith(".py") and Path(loaded).is_file() else None
+    folders = list(sys.path)
+    origin = None
+    for i, part in enumerate(name.split(".")):
+        spec = importlib.machinery.PathFinder.find_spec(part, folders)
+        if not (spec := spec or (None if i or part in sys.modules else importlib.util.find_spec(part))):
+            return None  # the second way finds what `pip install -e` has linked
+        origin = spec.origin
+        folders = [str(Path(origin).parent)] if origin else [str(Path(folder, part)) for folder in folders]
+        folders = folders if spec.submodule_search_locations is not None else []
+    return Path(origin) if origin and origin.endswith(".py") else None
+
+
+def _is_local(file: Path) -> bool:
+    file = file.resolve()
+    installed = {"site-packages", "dist-packages"} & set(file.parts)
+    return not installed and not any(map(file.is_relative_to, _NOT_THE_USERS))

@@ -1,0 +1,1 @@
+"""What an episode meets outside the model: tools, and its reward."""

@@ -1,0 +1,1 @@
+"""From graded groups to new weights: packing, gradients, the optimizer and the critic."""

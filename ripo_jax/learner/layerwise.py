@@ -1,0 +1,150 @@
+"""The policy's passes on one CPU, with a program call for each layer. `Passes` is the plain twin.
+
+There one program for the whole model is slow: it fills gigabytes of fresh memory with zeros, copies each layer's
+activations into them and out again, and holds a second gradient. Here buffers are small, and are used again.
+Each call is waited for, since the buffers of calls that are queued might all be allocated at once.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from ripo_jax.core import watchdog
+from ripo_jax.learner.packing import MicroBatch
+from ripo_jax.learner.passes import Compute, Passes, Scores, merge, read_scores
+from ripo_jax.models import attention, head, head_blocks, transformer
+from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.transformer import Layer, Remat, Transformer, Weights
+
+_GRAIN = 128  # the head takes a multiple of this many tokens
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Weight:
+    """Stands for a layer's weight among what its backward pass needs, so that no copy of it is kept."""
+
+    name: str
+
+
+class _Kept(NamedTuple):
+    layers: list[Any]
+    last: jax.Array  # the last layer's output
+    head: head_blocks.Scoring
+
+
+class Layerwise(Passes):
+    def __init__(self, arch: Architecture, mesh: Mesh, compute: Compute, distribution: head.Distribution) -> None:
+        super().__init__(arch, mesh, compute, functools.partial(read_scores, distribution, compute))
+        self._arch = arch
+        self._distribution = distribution
+        self._cotangents = jax.jit(lambda loss, *inputs: jax.grad(loss)(*inputs), static_argnums=0)
+
+    def forward(self, model: Transformer, micros: Sequence[MicroBatch], out: Any) -> Any:
+        out = self.replicate(out)
+        for micro in micros:
+            out = self._one_forward(model, micro, out, keep=False)[0]
+            watchdog.progress()
+        return out
+
+    def backward(
+        self, loss: Callable[..., jax.Array], model: Transformer, micros: Sequence[MicroBatch], out: Any, other: Any
+    ) -> tuple[Weights, Any]:
+        out, other = self.replicate((out, other))
+        grads = self._zeros()
+        for micro in micros:
+            out, kept = self._one_forward(model, micro, out, keep=True)
+            self._one_backward(model, micro, kept, self._cotangents(loss, out, other), grads)
+            watchdog.progress()
+        return grads, out
+
+    def _one_forward(self, model: Transformer, micro: MicroBatch, out: Scores, keep: bool) -> tuple[Scores, _Kept]:
+        stack = model.stack()
+        weights = model.weights
+        length = micro.tokens.shape[1]
+        x = _embed(weights["embedding"], micro.tokens)
+        layers = []
+        rotation = _rope(self._arch, micro.positions)  # within a layer's program it would be computed for every head
+        for index in range(self._arch.layers):
+            x, needed = _layer(self._arch, self._compute.remat(length), stack, index, x, rotation, micro.visible_until)
+            layers += [needed] if keep else []
+            x.block_until_ready()
+        count = min(_GRAIN * -(-int(np.sum(micro.destination >= 0)) // _GRAIN), length)
+        hidden = np.asarray(_read(self._arch, weights["final_norm"], x, micro.source))[:count]
+        inputs = (jnp.asarray(hidden), model.head_matrix(), jnp.asarray(micro.targets[0, :count]))
+        scoring = head_blocks.Scoring(self._distribution, *inputs, keep)
+        scores = Scores(*(jnp.asarray(np.pad(y, (0, length - count))[None]) for y in (scoring.logp, scoring.entropy)))
+        return _merge(out, scores, micro.destination), _Kept(layers, x, scoring)
+
+    def _one_backward(self, model: Transformer, micro: MicroBatch, kept: _Kept, d_out: Scores, grads: Weights) -> None:
+        """Adds to `grads` in place, and uses up `kept`."""
+        stack = model.stack()
+        weights = model.weights
+        count = len(kept.head.logp)
+        where = micro.destination[0, :count]
+        d_logp, d_entropy = (jnp.asarray(np.where(where >= 0, np.ravel(np.asarray(d))[where], 0)) for d in d_out)
+        name = "head" if "head" in weights else "embedding"
+        d_hidden, d_matrix = kept.head.gradient(d_logp, d_entropy, grads.get(name))
+        if d_matrix is not None:
+            grads[name] = d_matrix
+
+        padded = np.pad(d_hidden, ((0, micro.tokens.shape[1] - count), (0, 0)))
+        d_norm, d_x = _read_gradient(self._arch, weights["final_norm"], kept.last, micro.source, padded)
+        sums = {name: grads.pop(name) for name in stack if name in grads}
+        while kept.layers:
+            sums, d_x = _layer_gradient(sums, stack, len(kept.layers) - 1, kept.layers.pop(), d_x)
+            d_x.block_until_ready()
+        grads.update(sums)
+        if "embedding" in grads:
+            grads["embedding"] = _embed_gradient(grads["embedding"], micro.tokens, d_x)
+            grads["final_norm"] += d_norm
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _layer(
+    arch: Architecture, remat: Remat, stack: Weights, index: jax.Array, x: jax.Array, rotation: Any, until: Any
+) -> tuple[jax.Array, Any]:
+    def run(trained: Weights, x: jax.Array, frozen: Weights) -> jax.Array:
+        return Layer(arch).apply({"params": trained | frozen}, x, rotation, attention.packed(until), None, index)[0]
+
+    own = {name: w[index] for name, w in stack.items()}
+    trained = {name: w for name, w in own.items() if transformer.is_trained(arch, name)}
+    frozen = {name: w for name, w in own.items() if name not in trained}
+    y, pull_back = jax.vjp(lambda *inputs: transformer.rematerialised(run, remat)(*inputs, frozen), trained, x)
+    names = {id(w): _Weight(name) for name, w in own.items()}
+    return y, jax.tree.map(lambda needed: names.get(id(needed), needed), pull_back)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _layer_gradient(
+    sums: Weights, stack: Weights, index: jax.Array, pull_back: Any, d_y: jax.Array
+) -> tuple[Weights, jax.Array]:
+    def is_weight(needed: Any) -> bool:
+        return isinstance(needed, _Weight)
+
+    new, d_x = jax.tree.map(lambda x: stack[x.name][index] if is_weight(x) else x, pull_back, is_leaf=is_weight)(d_y)
+    return jax.tree.map(
+        lambda old, x: jax.lax.dynamic_update_index_in_dim(old, old[index] + x, index, 0), sums, new
+    ), d_x
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _read(arch: Architecture, scale: jax.Array, x: jax.Array, source: jax.Array) -> jax.Array:
+    return transformer.rms_norm(x[0, source[0]], scale, arch.norm_eps)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _read_gradient(arch: Architecture, scale: jax.Array, x: jax.Array, source: jax.Array, d_hidden: jax.Array) -> Any:
+    return jax.vjp(lambda scale, x: _read(arch, scale, x, source), scale, x)[1](d_hidden)
+
+
+_merge = jax.jit(merge)
+_rope = jax.jit(transformer.rope, static_argnums=0)
+_embed = jax.jit(lambda table, tokens: table[tokens])
+_embed_gradient = jax.jit(lambda total, tokens, d_x: total.at[tokens].add(d_x), donate_argnums=0)

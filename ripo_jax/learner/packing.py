@@ -1,0 +1,153 @@
+"""Packs answers into micro-batches of a few fixed shapes. It never touches a device.
+
+A row holds runs of one prompt followed by some of its answers. An answer's last token predicts nothing and is left
+out; its first is predicted from the prompt's last position, which its group shares if the attention back end can
+express that.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ripo_jax.core.episodes import Group
+from ripo_jax.models.backends import XLA, Backend
+
+
+class MicroBatch(NamedTuple):
+    """All [rows, T], a row to a device. The last three list a row's scored tokens, from the left."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    visible_until: np.ndarray  # see `attention.packed`
+    source: np.ndarray  # the index in the row whose hidden state predicts the target
+    targets: np.ndarray
+    destination: np.ndarray  # its flat index in the mini-batch's [Q, G, T], or −1 for padding
+
+
+@dataclasses.dataclass
+class _Row:
+    number: int
+    members: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # group -> its answers here
+    inputs: int = 0
+    targets: int = 0
+    count: int = 0  # of answers
+
+    @property
+    def answers(self) -> list[tuple[int, int]]:
+        return [(q, g) for q, members in self.members.items() for g in members]
+
+
+@dataclasses.dataclass(frozen=True)
+class Packer:
+    rows: int  # per micro-batch
+    row_tokens: int  # the usual row length; longer ones are used only when a single answer needs it
+    max_prompt_tokens: int
+    max_new_tokens: int
+    attention: Backend = XLA
+    snug: bool = False  # where compiling is cheap and no row waits for another: many lengths, and groups kept whole
+
+    @functools.cached_property
+    def lengths(self) -> list[int]:
+        """Every row length that `pack` can give."""
+        longest = self.max_prompt_tokens + self.max_new_tokens
+        grain = self.attention.grain
+        parts = 12 if self.snug else 4
+        usual = {grain * math.ceil(self.row_tokens * n / parts / grain) for n in range(1, parts + 1)}
+        long = {grain * math.ceil(longest * eighths / 8 / grain) for eighths in range(1, 9)}
+        return sorted(usual | {length for length in long if length > max(usual)})
+
+    def pack(self, groups: Sequence[Group], wanted: np.ndarray) -> list[MicroBatch]:
+        """The answers that `wanted` [Q, G] marks. Each micro-batch is as short as it can be while spread evenly."""
+        need = {
+            (q, g): len(groups[q].prompt) + len(groups[q].answers[g].tokens) for q, g in np.argwhere(wanted).tolist()
+        }
+        batches = []
+        while need:
+            length = self._length_for(max(need.values()))
+            rows = self._fill(groups, list(need), length)
+            # Long rows are kept only for the answers that need them, with whatever fills the room beside those.
+            urgent = [any(self._length_for(need[a]) == length for a in row.answers) for row in rows]
+            rows = [row for _, row in sorted(zip(urgent, rows, strict=True), key=lambda pair: not pair[0])]
+            for first in range(0, sum(urgent), self.rows):
+                chosen = rows[first : first + self.rows]
+                batches.append(self._arrays(groups, *self._shortest(groups, chosen, length)))
+                for answer in (answer for row in chosen for answer in row.answers):
+                    del need[answer]
+        return batches
+
+    def _length_for(self, tokens: int) -> int:
+        return next(length for length in self.lengths if length >= max(tokens, self.row_tokens))
+
+    def _shortest(self, groups: Sequence[Group], rows: list[_Row], length: int) -> tuple[list[_Row], int]:
+        for shorter in (n for n in self.lengths if n < length):
+            spread = self._fill(groups, [answer for row in rows for answer in row.answers], shorter)
+            if len(spread) <= self.rows and all(max(row.inputs, row.targets) <= shorter for row in spread):
+                return spread, shorter
+        return rows, length
+
+    def _arrays(self, groups: Sequence[Group], rows: list[_Row], length: int) -> MicroBatch:
+        out = MicroBatch(*(np.zeros((self.rows, length), np.int32) for _ in MicroBatch._fields))
+        out.visible_until[:] = np.arange(length) + 1  # padding sees only itself
+        out.destination[:] = -1
+        shared = self.attention.shares_prompts
+        for r, row in enumerate(rows):
+            end = scored = 0
+            for q, members in row.members.items() if shared else [(q, [g]) for q, g in row.answers]:
+                group = groups[q]
+                prompt = slice(end, end := end + len(group.prompt))
+                out.tokens[r, prompt] = group.prompt
+                out.positions[r, prompt] = np.arange(len(group.prompt))
+                for g in members:
+                    answer = group.answers[g]
+                    run = np.arange(end, end := end + len(answer.tokens) - 1)
+                    out.tokens[r, run] = answer.tokens[:-1]
+                    out.visible_until[r, run] = end
+                    out.positions[r, run] = len(group.prompt) + np.arange(len(run))
+
+                    (sampled,) = np.nonzero(answer.sampled)
+                    span = slice(scored, scored := scored + len(sampled))
+                    out.source[r, span] = np.append(prompt.stop - 1, run)[sampled]
+                    out.targets[r, span] = answer.tokens[sampled]
+                    out.destination[r, span] = (q * len(group.answers) + g) * self.max_new_tokens + sampled
+                out.visible_until[r, prompt] = end
+        return out
+
+    def _fill(self, groups: Sequence[Group], answers: list[tuple[int, int]], length: int) -> list[_Row]:
+        """First fit, group by group and longest first. A row that already has the answer's prompt is tried first."""
+        size = {(q, g): len(groups[q].answers[g].tokens) for q, g in answers}
+        longest = {q: size[q, g] for q, g in sorted(answers, key=size.__getitem__)}
+        unplaced: collections.Counter[int] = collections.Counter()  # inputs, by group
+        for q, g in answers:
+            unplaced[q] += size[q, g] - 1
+        rows: list[_Row] = []
+        holding: dict[int, list[_Row]] = collections.defaultdict(list)  # a group's prompt
+        room = np.zeros(len(answers), int)  # the inputs that each row can still take, so that few need be tried
+        for q, g in sorted(answers, key=lambda a: (-longest[a[0]], a[0], -size[a])):
+            n = size[q, g]
+            prompt = len(groups[q].prompt)
+            unplaced[q] -= n - 1
+            roomy = np.flatnonzero(room[: len(rows)] >= prompt + n - 1 + self.snug * unplaced[q])
+            for row in itertools.chain(holding[q], (rows[r] for r in roomy), [_Row(len(rows))]):
+                inputs = row.inputs + n - 1 + (0 if q in row.members and self.attention.shares_prompts else prompt)
+                reserved = unplaced[q] if self.snug and q not in row.members else 0
+                if max(inputs + reserved, row.targets + n) <= length and not self._full(row):
+                    break
+            if not row.members:
+                rows.append(row)
+            if q not in row.members:
+                holding[q].append(row)
+            row.members.setdefault(q, []).append(g)
+            row.inputs = inputs
+            row.targets = row.targets + n
+            row.count = row.count + 1
+            room[row.number] = 0 if self._full(row) else length - inputs
+        return rows
+
+    def _full(self, row: _Row) -> bool:
+        return row.count == self.attention.answers_per_row

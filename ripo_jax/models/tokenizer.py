@@ -1,0 +1,148 @@
+"""A model's text side: prompts to token ids, answers back to text, and the tokens that end an answer."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ripo_jax.core.errors import UserError
+from ripo_jax.models import chat, vocabulary
+from ripo_jax.storage.hub import ModelFiles
+
+_log = logging.getLogger(__name__)
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
+_CUT = "\ufdd0"  # Unicode sets it aside for a program's own use. Text is encoded in pieces that end at it.
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+
+
+class Tokenizer:
+    """A model's vocabulary, chat template and stop ids."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        settings = files.json("tokenizer_config.json")
+        self._codec = codec = vocabulary.read(files, settings)
+        named = codec.named | {key: _spelling(settings[key]) for key in _SPECIAL_TOKENS if settings.get(key)}
+        sources = _template_sources(files, settings)
+        self.template = chat.ChatTemplate(sources["default"], named)
+        self._tool_template = chat.ChatTemplate(sources["tool_use"], named) if "tool_use" in sources else self.template
+        self.size = codec.size  # A model's head may have more rows than this.
+
+        ids = {key: codec.id(token) for key, token in named.items()}
+        wants_bos = settings.get("add_bos_token", codec.bos is not None)
+        self._bos = ids.get("bos_token", codec.bos) if wants_bos else None
+
+        self._seams = self.template.seams or chat.Seams()
+        declared = [files.json(name).get("eos_token_id") for name in ("generation_config.json", "config.json")]
+        groups = [entry if isinstance(entry, list) else [entry] for entry in (*declared, ids.get("eos_token"))]
+        stops = {i for group in groups for i in group if i is not None}
+        self.undeclared_stop = end if (end := self._end_of_turn()) not in stops else None
+        self.stop_ids = tuple(sorted(stops if end is None else stops | {end}))
+        if not self.stop_ids:
+            raise UserError(f"The model {files.path} declares no eos_token_id, so its answers could never end.")
+
+        # DeepSeek's tokens for the roles are not flagged as special, so the template is asked too.
+        roles = [*self._added_in(self._seams.before_answer)[:1], *self._added_in(self._seams.user_opening)]
+        control = codec.special | {i for i in (*roles, *self.stop_ids) if i in codec.added}
+        self._control = re.compile("|".join(re.escape(codec.added[i]) for i in sorted(control)) or "(?!)")
+
+    def prompt(
+        self, messages: chat.Messages, system_prompt: str = "default", arguments: Mapping[str, Any] | None = None
+    ) -> tuple[str, list[int]]:
+        """Its text and ids. Only the template writes special tokens: one that a message spells stays text."""
+        if len(messages) == 1 and self.is_templated(text := messages[0]["content"]):
+            return text, self.encode_prompt(text)
+        template = self._tool_template if arguments and arguments.get("tools") else self.template
+        text = template.prompt(messages, system_prompt, arguments)
+        given = [list(messages), arguments]
+        if (cut := self._with_cuts(given)) == given:
+            return text, self.encode_prompt(text)
+        first, *rest = template.prompt(cut[0], system_prompt, cut[1]).split(_CUT)
+        if "".join([first, *rest]) != text:
+            raise UserError(f"The chat template cannot keep a special token in this prompt as text: {text!r:.300}")
+        return text, self.encode_prompt(first) + [i for piece in rest for i in self.encode(piece)]
+
+    def is_templated(self, text: str) -> bool:
+        """Whether it is a whole prompt in this model's chat format: a user's turn, and then the assistant's cue."""
+        seams = chat.Seams(*map(_squeezed, self._seams))
+        text = _squeezed(text)
+        opening = seams.user_opening
+        begins_marked = bool(self._control.match(text))
+        if not opening:  # the format has no turns
+            return begins_marked and text.endswith(seams.cue)
+        cue = os.path.commonprefix([seams.cue, seams.before_answer])
+        system, _, turns = text.partition(opening)
+        if not cue or cue not in turns or self._control.search(turns.rpartition(cue)[2]):
+            return False
+        if not self._control.search(opening + cue):  # plain words, which a prompt may also quote
+            return text.endswith((cue, "<think>"))
+        return begins_marked or not system or self._has_bare_system_turn()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Ids that start with exactly one BOS if the template or the tokenizer asks for one."""
+        ids = self._codec.encode(text)
+        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+
+    def encode(self, text: str) -> list[int]:
+        return self._codec.encode(text)
+
+    def encode_plain(self, text: str) -> list[int]:
+        """For text from outside: where it spells an added or special token, that token comes in pieces."""
+        encode = self._codec.encode
+        added = self._codec.added
+        return [j for i in encode(text) for j in (encode(added[i][0]) + encode(added[i][1:]) if i in added else [i])]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._codec.decode(list(ids))
+
+    def response(self, ids: Sequence[int]) -> str:
+        """The text without its stop tokens."""
+        return self._codec.decode([i for i in ids if i not in self.stop_ids])
+
+    def _end_of_turn(self) -> int | None:
+        """The first special token after the assistant's text, or else an added one that follows it at once."""
+        after = self._seams.after_answer.lstrip()
+        added = self._added_in(after)
+        at_once = [i for i in added[:1] if after.startswith(self._codec.added[i])]
+        return next(iter([i for i in added if i in self._codec.special] + at_once), None)
+
+    def _added_in(self, text: str) -> list[int]:
+        added = self._codec.added
+        return [i for i in self.encode(text) if i in added and added[i].strip()]
+
+    def _has_bare_system_turn(self) -> bool:
+        """As DeepSeek's format has, where a prompt may begin with any words."""
+        try:
+            text = self.template.prompt([{"role": "user", "content": "?"}], "@system@")
+        except UserError:
+            return False
+        return text.removeprefix(self.template.bos).startswith("@system@")
+
+    def _with_cuts(self, value: Any) -> Any:
+        """With a cut after the first character of each special token, in all the texts that it holds."""
+        if isinstance(value, str):
+            return self._control.sub(lambda token: token[0][0] + _CUT + self._with_cuts(token[0][1:]), value)
+        if isinstance(value, Mapping):
+            return {self._with_cuts(key): self._with_cuts(item) for key, item in value.items()}
+        return list(map(self._with_cuts, value)) if isinstance(value, list) else value
+
+
+def _template_sources(files: ModelFiles, settings: dict[str, Any]) -> dict[str, str]:
+    """By name. A model may have a second one, `tool_use`, for prompts with tools."""
+    if path := files.find("chat_template.jinja"):
+        paths = {"default": path, "tool_use": files.find(TOOL_TEMPLATE)}
+        return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path}
+    if not (source := settings.get("chat_template")):
+        _log.info("%s has no chat template, so prompts get the plain format.", files.path)
+        return {"default": chat.PLAIN}
+    if isinstance(source, list):
+        return {"default": source[0]["template"]} | {entry["name"]: entry["template"] for entry in source}
+    return {"default": source}
+
+
+def _spelling(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

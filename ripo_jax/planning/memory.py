@@ -1,0 +1,82 @@
+"""A device's memory during a run, by arithmetic alone. `plan --topology` sets the compiler's figures beside it."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
+
+from ripo_jax.cluster import sharding
+from ripo_jax.learner.passes import Compute
+from ripo_jax.models import backends, weights
+from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.transformer import MATRICES, is_trained
+from ripo_jax.sampler.sizes import Sizes, token_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Every figure is in bytes on one device."""
+
+    arch: Architecture
+    mesh: AbstractMesh
+    dtype: DTypeLike
+    critic: bool
+    reference: bool
+
+    def resident(self) -> dict[str, int]:
+        """What stays for the whole run."""
+        whole = weights.per_device(self.arch, self.mesh)
+        trained = self._trained(self.arch)
+        parts = {"weights": 4 * trained + self._width * (whole - trained), "optimizer": 8 * trained}
+        if self.critic:
+            parts["critic"] = 12 * self._trained(dataclasses.replace(self.arch, critic=True))
+        if self.reference and not self.arch.lora_rank:
+            parts["reference"] = self._width * whole
+        return parts
+
+    def rollout(self, sizes: Sizes) -> dict[str, int]:
+        """What sampling adds."""
+        arch = self.arch
+        prefill = sizes.prefill_rows * sizes.page_size
+        logits = 2 * 4 * sizes.slots * arch.vocab // sizes.tensor
+        layer = prefill * self._width * (4 * arch.embed + 2 * arch.mlp // sizes.tensor)
+        return {
+            "sampler copy": self._width * weights.per_device(arch, sharding.abstract_mesh((1, 1, sizes.tensor))),
+            "cache": sizes.pages * sizes.page_size * token_bytes(arch, self.dtype, sizes.tensor),
+            "activations": max(logits, layer),
+        }
+
+    def update(self, compute: Compute, length: int) -> dict[str, int]:
+        """What the backward pass over rows of this length adds."""
+        arch = self.arch
+        width = self._width
+        tensor = self.mesh.shape["tensor"]
+        heads = arch.head_dim * (arch.heads if arch.heads % tensor else arch.heads // tensor)
+        kv = token_bytes(arch, self.dtype, tensor) // (arch.layers * width)
+        mlp = arch.mlp // tensor
+        vocab = arch.vocab // tensor
+
+        # For each token and layer: its input, and without full recomputation the results of its products.
+        products = 2 * heads + kv + 2 * mlp + arch.embed // tensor
+        kept = arch.embed // tensor + {"full": 0, "light": 1, "off": 3}[compute.remat(length)] * products
+        # The peak is in the head's backward pass or in a layer's, when the layers' new gradient exists too.
+        matrices = 0 if arch.lora_rank else weights.per_device(arch, self.mesh, MATRICES)
+        gathered = weights.per_device(arch, sharding.abstract_mesh((1, 1, tensor)), MATRICES) // arch.layers
+        head = vocab * (arch.embed * (width + 4 * (not arch.lora_rank)) + compute.head_chunk(length) * (4 + width))
+        head += 3 * length * arch.embed * width
+        layer = width * (matrices + 2 * gathered + length * (4 * mlp + 4 * heads + 4 * arch.embed))
+        if compute.attention == backends.XLA:
+            layer += 3 * 4 * (heads // arch.head_dim) * 512 * min(length, 512)
+        cast = width * matrices * (width < 4)
+        return {
+            "gradient": 4 * self._trained(arch),
+            "activations": arch.layers * length * kept * width + cast + max(head, layer),
+        }
+
+    @property
+    def _width(self) -> int:
+        return jnp.dtype(self.dtype).itemsize
+
+    def _trained(self, arch: Architecture) -> int:
+        return weights.per_device(arch, self.mesh, [name for name in weights.table(arch) if is_trained(arch, name)])

@@ -1,0 +1,83 @@
+"""Answers in progress."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from ripo_jax.core.episodes import Answer
+
+
+@dataclasses.dataclass(eq=False)
+class Prompt:
+    tokens: list[int]
+    pages: list[int] | None = None  # hold tokens[:-1]; None while they are not cached
+
+
+@dataclasses.dataclass(eq=False)
+class Draft:
+    """The fields that it shares with `Answer` mean the same."""
+
+    prompt: Prompt
+    sample: int  # it decides the random draws
+    limit: int
+    number: int = 0  # its place among the answers that were asked for
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    logp: list[float] = dataclasses.field(default_factory=list)
+    entropy: list[float] = dataclasses.field(default_factory=list)
+    sampled: list[bool] = dataclasses.field(default_factory=list)
+    finished: bool = False
+    turns: tuple[int, ...] = ()
+    failed_calls: int = 0
+    carried: int = 0
+    shared: list[int] = dataclasses.field(default_factory=list)  # the prompt's full pages
+    own: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def position(self) -> int:
+        """Where its newest token stands."""
+        return len(self.prompt.tokens) + len(self.tokens) - 1
+
+    @property
+    def pages(self) -> list[int]:
+        return self.shared + self.own
+
+    def append(self, tokens: list[int], logp: list[float], entropy: list[float], sampled: list[bool]) -> None:
+        self.tokens += tokens
+        self.logp += logp
+        self.entropy += entropy
+        self.sampled += sampled
+
+    def cut(self, length: int) -> None:
+        del self.tokens[length:], self.logp[length:], self.entropy[length:], self.sampled[length:]
+
+    def continue_from(self, start: Answer) -> None:
+        self.append(*(x.tolist() for x in (start.tokens, start.logp, start.entropy, start.sampled)))
+        self.turns = start.turns
+        self.failed_calls = start.failed_calls
+        self.carried = start.carried
+
+    def answer(self) -> Answer:
+        tokens = np.array(self.tokens, np.int32)
+        sampled = np.array(self.sampled, bool)
+        logp, entropy = np.array([self.logp, self.entropy], np.float32)
+        return Answer(tokens, logp, entropy, sampled, self.finished, self.turns, self.failed_calls, self.carried)
+
+
+def blank(
+    prompts: Sequence[Sequence[int]], size: int, limit: int | np.ndarray, slots: int, draws: np.ndarray | None = None
+) -> list[list[Draft]]:
+    """Lists of answers that share a prompt's pages. A group larger than one replica's `slots` is split.
+
+    Answer g to prompt q has the number q × size + g. Its random draws follow from that number, or from its entry in
+    `draws` [Q, G] if that is given. `limit` is one length limit, or one for each answer.
+    """
+    limits = np.broadcast_to(limit, (len(prompts), size))
+    draws = np.arange(limits.size).reshape(limits.shape) if draws is None else draws
+    lists = []
+    for q, tokens in enumerate(prompts):
+        for first in range(0, size, slots):
+            prompt = Prompt([int(token) for token in tokens])
+            part = range(first, min(first + slots, size))
+            lists.append([Draft(prompt, int(draws[q, g]), int(limits[q, g]), q * size + g) for g in part])
+    return lists

@@ -1,0 +1,73 @@
+"""What a run's record says of its reward, tool, objective and rules, and of the steps at which they changed."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ripo_jax.core import own_code
+from ripo_jax.core.errors import UserError
+
+Record = Mapping[str, Any]
+Change = dict[str, Any]  # the last `step` before it, `what` changed, and what the record held `before`
+
+_FACTS = {
+    "reward": ("reward_source", "reward_imports"),
+    "tool": ("tool_fingerprint", "tool_source", "tool_imports"),
+    "objective": ("objective_source", "objective_imports"),
+}
+READING_RULES = 2
+GRADING_RULES = {"math": 2, "code": 2}  # by reward. Records that name no rules were made under the first.
+_SENTENCES = {
+    "metrics": "Some metrics up to step {step} were lost.",
+    "reading": "After step {step}, the training set or the model's format was read by newer rules.",
+    "grading": "After step {step}, answers were graded by newer rules.",
+}
+
+
+def began_under_first_rules(record: Record) -> bool:
+    """Such a run has already taken its sources as they are, so nothing in them is refused now."""
+    return "data_fingerprint" in record and record.get("began_under_rules", 1) == 1
+
+
+def facts(part: str, version: own_code.Version | None) -> dict[str, Any]:
+    """The record's entries for the reward, the tool or the objective. A built-in one has no version."""
+    return {f"{part}_source": version and version.source, f"{part}_imports": version.imports if version else {}}
+
+
+def edited(record: Record, now: Record) -> list[str]:
+    """The parts that differ. What one of the two does not hold is not compared."""
+    shared = record.keys() & now.keys()
+    return [part for part, keys in _FACTS.items() if any(record[key] != now[key] for key in shared & set(keys))]
+
+
+def refusal(part: str, record: Record, now: Record, run: object) -> UserError:
+    old = record.get(f"{part}_imports")
+    new = now[f"{part}_imports"]
+    modules = [] if old is None else sorted(name for name in old | new if old.get(name) != new.get(name))
+    what = f"The {part}'s {'file' if now[f'{part}_source'] else 'corpus'}"
+    if modules and record[f"{part}_source"] == now[f"{part}_source"]:
+        what = f"The module {modules[0]}, which the {part} imports,"
+    return UserError(
+        f"{what} has changed since the run in {run} used it. Its config.json has the earlier code.\n"
+        "Undo the change, choose a new --workdir, or go on with the new version by adding --accept-changes."
+    )
+
+
+def up_to(step: int, record: Record, now: Record, reread: bool) -> list[Change]:
+    """The changes of a run that goes on after `step` with what `now` says. `reread` is `Setup.is_reread`."""
+    parts = edited(record, now)
+    task = record.get("config", {}).get("task", {})
+    if record.get("reward_source") and task.get("require_think") and "reward_imports" not in record:
+        parts.append("reward")  # such a run gave its reward the whole response
+    earlier = [change | {"step": min(change["step"], step)} for change in record.get("changes", ())]
+    before = {part: {key: record.get(key) for key in _FACTS[part]} for part in parts}
+    if reread:
+        before["reading"] = {"data_fingerprint": record["data_fingerprint"]}
+    rules = record.get("grading_rules") or 1
+    if rules < GRADING_RULES.get(task.get("reward"), 1) == now["grading_rules"]:
+        before["grading"] = {"grading_rules": rules}
+    return earlier + [{"step": step, "what": part, "before": values} for part, values in before.items()]
+
+
+def sentences(changes: Iterable[Change]) -> list[str]:
+    usual = "The {what} was changed after step {step}."
+    return [_SENTENCES.get(change["what"], usual).format(**change) for change in changes]

@@ -1,0 +1,1 @@
+"""Processes that run rewards and tools, and can be killed."""

@@ -1,0 +1,184 @@
+"""Runs rewards and tools in worker processes, which can be killed: a tower of powers must not stop a run."""
+
+import concurrent.futures
+import contextlib
+import multiprocessing
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, Self
+
+from ripo_jax.core import own_code, watchdog
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.problem import Problem
+
+
+class Job(Protocol):
+    """It is pickled for each worker."""
+
+    @property
+    def label(self) -> str:
+        """The setting that names it, for messages."""
+
+    @property
+    def memory_gb(self) -> float: ...
+
+    def load(self) -> tuple[Callable[[str, Problem], Any], Any]:
+        """In the worker: the function, and what the pool's owner should know of it, which must not change."""
+
+
+class Outcome(NamedTuple):
+    value: Any
+    status: Literal["done", "timeout", "error", "outage"] = "done"
+    cause: str = ""
+    place: str = ""  # the file and line of an exception
+
+
+def require_file(key: str, name: str, built_in: str) -> None:
+    """`name` must be file.py:function."""
+    path = name.rpartition(":")[0]
+    if not own_code.file_of(name).is_file():
+        cause = f"there is no file {path}" if path else f"it must be {built_in} or file.py:function"
+        raise UserError(f"{key} is {name!r}, but {cause}.")
+
+
+def own_function(name: str) -> tuple[Any, own_code.Version]:
+    """In the worker: runs that file."""
+    file = own_code.file_of(name)
+    attribute = name.rpartition(":")[2]
+    sys.path.insert(0, str(file.parent))
+    found, version = own_code.run(file)
+    if not callable(function := found.get(attribute)):
+        raise LookupError(f"{file} defines no function {attribute}")
+    return function, version
+
+
+class Pool:
+    """A worker that runs out of time, or dies, is replaced."""
+
+    def __init__(self, job: Job, workers: int) -> None:
+        self._output = _Relay()
+        self._workers = [_Worker(job, self._output.inlet) for _ in range(workers)]
+        self._threads = concurrent.futures.ThreadPoolExecutor(workers)
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def wait_until_ready(self) -> Any:
+        """What the job told of its function. Raises a `UserError` if it does not load."""
+        return [worker.wait_until_ready() for worker in self._workers][0]
+
+    def _call(self, text: str, problem: Problem, seconds: float) -> Outcome:
+        """For one of `_threads`."""
+        worker = self._idle.get()
+        try:
+            return worker.call(text, problem, seconds)
+        finally:
+            self._idle.put(worker)
+            watchdog.progress()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+        self._threads.shutdown()
+        for worker in self._workers:  # a thread may have replaced its process meanwhile
+            worker.close()
+        self._output.close()
+
+
+class _Relay:
+    """Copies the workers' prints to standard error. If they wrote there themselves, its closing would fail them."""
+
+    def __init__(self) -> None:
+        self._outlet, inlet = os.pipe()
+        self.inlet = os.fdopen(inlet, "wb")
+        self._thread = threading.Thread(target=self._copy, name="workers' output", daemon=True)
+        self._thread.start()
+
+    def _copy(self) -> None:
+        while data := os.read(self._outlet, 2**16):
+            with contextlib.suppress(OSError):
+                os.write(2, data)
+        os.close(self._outlet)
+
+    def close(self) -> None:
+        self.inlet.close()
+        self._thread.join(timeout=1)  # a daemon that a reward started may keep the pipe open
+
+
+class _Worker:
+    def __init__(self, job: Job, output: BinaryIO) -> None:
+        self._job = job
+        self._output = output
+        self._first: Outcome | None = None  # what the first of its processes loaded
+        self._start()
+
+    def _start(self) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        watched, self._lifeline = multiprocessing.Pipe(duplex=False)  # never written to: it closes when we end
+        handles = [theirs.fileno(), watched.fileno()]
+        # A fresh interpreter: forking would copy JAX's threads, and spawning would import the user's script again.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "ripo_jax.workers.worker", *map(str, handles)],
+            pass_fds=handles,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"},
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            start_new_session=True,  # Ctrl-C is for the parent to handle
+        )
+        theirs.close()
+        watched.close()
+        self._connection.send(self._job)
+        self._ready = False
+
+    def wait_until_ready(self) -> Any:
+        if not self._ready:
+            try:
+                self._loaded = self._connection.recv()
+            except (EOFError, ConnectionError):
+                self._loaded = Outcome(None, "error", f"the process ended with status {self._process.wait()}")
+            if self._loaded.status != "done":
+                raise UserError(f"Could not load {self._job.label}: {self._loaded.cause}{self._loaded.place}")
+            self._first = self._first or self._loaded
+            if self._loaded != self._first:
+                raise UserError(f"The code of {self._job.label} was edited while in use, and a new worker loaded it.")
+            self._ready = True
+        return self._loaded.value
+
+    def call(self, text: str, problem: Problem, seconds: float) -> Outcome:
+        if self._ready and self._connection.poll():  # it died while idle, which is no fault of this text
+            self._replace()
+        self.wait_until_ready()
+        try:
+            self._connection.send((text, problem, seconds))
+            if self._connection.poll(seconds):
+                return self._connection.recv()
+        except (EOFError, ConnectionError):
+            return Outcome(None, "error", f"the process died with status {self._replace()}")
+        self._replace()
+        return Outcome(None, "timeout", f"it took more than {seconds:g} s")
+
+    def _replace(self) -> int:
+        """Returns the old process's exit status."""
+        status = self.close()
+        self._connection.close()
+        self._lifeline.close()
+        self._start()
+        return status
+
+    def close(self) -> int:
+        """Kills the process, and any that the function started."""
+        process = self._process
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended; macOS raises the second
+                os.killpg(process.pid, signal.SIGKILL)
+        return process.wait()

@@ -1,0 +1,69 @@
+"""A process of a `Pool`. It loads one function, then answers requests on the socket that it is given."""
+
+import contextlib
+import fcntl
+import math
+import os
+import resource
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from ripo_jax.workers import outages
+from ripo_jax.workers.pool import Job, Outcome
+
+
+def die_with_parent(lifeline: Connection) -> None:
+    """Has Linux kill this process and its children when the parent's end of the pipe closes.
+
+    A watching thread would not do, since a power of huge integers never releases the interpreter. Nor would
+    PR_SET_PDEATHSIG, which fires when the thread that started this process ends.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():  # it has closed already
+        sys.exit()
+
+
+def serve(connection: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process; the trainer ends this one
+    job: Job = connection.recv()
+    try:
+        function, about = job.load()
+    except Exception as error:
+        connection.send(_failure(error))
+        return
+    if sys.platform == "linux":
+        limit = int(job.memory_gb * 2**30)
+        with contextlib.suppress(ValueError):  # the limit in force is lower already
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    connection.send(Outcome(about))
+    while True:
+        text, problem, seconds = connection.recv()
+        # The parent kills a slow worker. Should the parent itself be gone, off Linux this alarm does.
+        signal.alarm(math.ceil(seconds) + 5)
+        try:
+            outcome = Outcome(function(text, problem))
+        except (Exception, SystemExit) as error:
+            outcome = _failure(error)
+        connection.send(outcome)
+        signal.alarm(0)
+
+
+def _failure(error: BaseException) -> Outcome:
+    """Its place is the deepest line that is neither ours nor generated."""
+    package = f"{Path(__file__).parents[1]}{os.sep}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((package, "<"))]
+    place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return Outcome(None, "outage" if outages.is_outage(error) else "error", f"{type(error).__name__}: {error}", place)
+
+
+if __name__ == "__main__":
+    requests, parent = (Connection(int(handle)) for handle in sys.argv[1:])
+    die_with_parent(parent)
+    with contextlib.suppress(EOFError, ConnectionError):
+        serve(requests)

@@ -1,1 +1,0 @@
-"""Whole jobs beside training itself, each behind one command or public function."""

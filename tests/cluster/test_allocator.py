@@ -1,0 +1,46 @@
+"""What a process holds of the memory that it has freed."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from ripo_jax.cluster import allocator
+from ripo_jax.training import loop
+
+# In a process of its own, since the settings cannot be undone.
+STEPS = """
+import json, sys
+from ripo_jax import allocator
+
+def megabytes():
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmRSS")) / 1024
+
+allocator.keep_freed_memory()
+trimmer, start, held = allocator.Trimmer(), megabytes(), []
+for size in json.loads(sys.argv[1]):
+    block = b"x" * (size * 2**20)
+    del block
+    trimmer.after_step()
+    held.append(megabytes() - start)
+print(json.dumps(held))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's.")
+def test_freed_memory_is_kept_until_the_process_has_grown_by_a_tenth():
+    sizes, held = [200, 210, 50, 260, 300, 310, 400], [200, 210, 210, 0, 300, 310, 0]
+    command = [sys.executable, "-c", STEPS, json.dumps(sizes)]
+    output = subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    assert json.loads(output) == pytest.approx(held, abs=4)
+
+
+def test_a_run_asks_one_trimmer_after_each_step(settings, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(allocator.Trimmer, "after_step", lambda self: asked.append(self))
+    loop.train(settings(steps=2), tmp_path / "run", devices=jax.devices()[:1])
+    assert asked == [asked[0]] * 2

@@ -1,0 +1,113 @@
+"""Each accelerator kernel against plain attention, in an interpreter."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode  # public only from JAX 0.11
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu import splash_attention
+
+from ripo_jax.cluster import hardware
+from ripo_jax.core.errors import UserError
+from ripo_jax.models import backends, comparisons
+
+
+def assert_small(errors, tolerance=comparisons.TOLERANCE):
+    assert all(error < tolerance for error in errors.values()), errors
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """The interpreter simulates copies, barriers and warpgroups, but takes no transposed or register operand."""
+
+    def read(x):
+        if getattr(x, "transforms", None) and hasattr(x.transforms[-1], "permutation"):
+            return type(x)(x.ref, x.transforms[:-1])[...].T
+        return x[...]
+
+    def wgmma(total, a, b):
+        jax.ref.swap(total, ..., jax.ref.get(total, ...) + jnp.dot(read(a), read(b), preferred_element_type="float32"))
+
+    monkeypatch.setattr(plgpu, "wgmma", wgmma)
+    with force_gpu_interpret_mode():
+        yield
+
+
+@pytest.mark.slow
+def test_hopper_packed(hopper):
+    assert_small(comparisons.packed_errors(backends.HOPPER_PACKED, 4, 2, 128, length=384))
+
+
+@pytest.mark.parametrize("longest", [200, 400], ids=["in one part", "in two"])
+def test_hopper_paged(longest, hopper):
+    assert_small(comparisons.paged_errors(backends.HOPPER_PAGED, 6, 2, 64, lengths=(1, 64, longest)))
+
+
+def test_splash(monkeypatch):
+    interpreted = functools.partial(splash_attention.make_splash_mha_single_device, interpret=True)
+    monkeypatch.setattr(splash_attention, "make_splash_mha_single_device", interpreted)
+    assert_small(comparisons.packed_errors(backends.SPLASH, 4, 2, 64, length=1024, dtype=jnp.float32), 1e-5)
+
+
+def test_tpu_paged():
+    with pltpu.force_tpu_interpret_mode():
+        assert_small(comparisons.paged_errors(backends.TPU_PAGED, 6, 2, 128, lengths=(1, 64, 400)))
+
+
+def test_the_unpacking_for_cudnn(monkeypatch):
+    """With XLA's attention in the place of cuDNN's, which needs a GPU."""
+    attention = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, implementation=None, **how: attention(*x, **how))
+    assert_small(comparisons.packed_errors(backends.CUDNN, 4, 2, 8, length=512, dtype=jnp.float32), 1e-5)
+
+
+def test_xla():
+    assert_small(comparisons.packed_errors(backends.XLA, 4, 2, 8, length=1100, dtype=jnp.float32), 1e-5)
+    assert_small(comparisons.paged_errors(backends.XLA, 4, 2, 8, dtype=jnp.float32), 1e-5)
+
+
+def test_the_comparisons_notice_a_wrong_mask():
+    class Unmasked(backends.Backend):
+        def kernel(self, name):
+            right = backends.XLA.kernel(name)
+            return lambda *x: right(*x[:-1], x[-1] + 1)
+
+    assert min(comparisons.packed_errors(Unmasked("", ""), 2, 1, 8, length=128).values()) > comparisons.TOLERANCE
+    assert comparisons.paged_errors(Unmasked("", ""), 2, 1, 8, lengths=(5, 70))["output"] > comparisons.TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("devices", "size", "dtype", "expected"),
+    [
+        ("h100:1", 128, "bfloat16", ["mosaic", "mosaic"]),
+        ("h100:1", 64, "bfloat16", ["cudnn", "mosaic"]),
+        ("h100:1", 96, "bfloat16", ["xla", "xla"]),
+        ("h100:1", 128, "float32", ["xla", "xla"]),
+        ("a100:1", 128, "bfloat16", ["cudnn", "xla"]),
+        ("b200:1", 128, "bfloat16", ["cudnn", "xla"]),
+        ("tpu7x:2x2x1", 128, "bfloat16", ["splash", "paged"]),
+        ("v6e:2x2", 128, "bfloat16", ["splash", "paged"]),
+        ("v4:2x2x1", 64, "bfloat16", ["splash", "xla"]),
+    ],
+)
+def test_the_choice_of_kernels(devices, size, dtype, expected):
+    chip = hardware.named(devices).chip
+    assert [backends.choose(section, "auto", chip, size, dtype).name for section in ("train", "rollout")] == expected
+    assert backends.choose("train", "xla", chip, size, dtype) == backends.XLA
+    with pytest.raises(UserError, match="train.attention is"):
+        backends.choose("train", "mosaic" if chip.platform == "tpu" else "splash", chip, size, dtype)
+
+
+@pytest.mark.parametrize(
+    ("chip", "expected"),
+    [
+        (hardware.Chip("a later GPU", "gpu", cuda=13), ["cudnn", "xla"]),
+        (hardware.Chip("a later TPU", "tpu"), ["splash", "paged"]),
+        (hardware.Chip("TPU v3", "tpu"), ["xla", "xla"]),
+    ],
+)
+def test_the_choice_of_kernels_for_a_chip_that_plan_does_not_know(chip, expected):
+    assert [backends.choose(part, "auto", chip, 128, "bfloat16").name for part in ("train", "rollout")] == expected

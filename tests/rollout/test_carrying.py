@@ -1,0 +1,135 @@
+"""Steps that do not wait for their longest answers."""
+
+import collections
+import dataclasses
+
+import chex
+import jax
+import numpy as np
+import processes
+import pytest
+import tiny
+import twins
+
+from ripo_jax.core.errors import UserError
+from ripo_jax.learner.update import Updater
+from ripo_jax.rollout.carrying import Carried, Quota
+from ripo_jax.storage import path
+from ripo_jax.training import checkpoints, loop
+
+ONE = jax.devices()[:1]
+CARRY = {"rollout__spare_prompts": 3, "rollout__max_new_tokens": 44, "train__learning_rate": 1e-2}
+LONG = {"rollout__max_new_tokens": 108, "rollout__prompts": 3, "train__minibatch_prompts": 3}
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """For each step, the weights before it and its groups."""
+    steps, update = [], Updater.update
+
+    def watched(self, state, progress, groups, *rest):
+        steps.append((jax.tree.map(np.array, state.policy.model), groups))
+        return update(self, state, progress, groups, *rest)
+
+    monkeypatch.setattr(Updater, "update", watched)
+    return steps
+
+
+def logp_under(model, group, answer):
+    rows = twins.padded([group.prompt, [0] * 20], [answer.tokens, []], 108)
+    return np.asarray(twins.scores(model, *rows)[0][0, : len(answer.tokens)])
+
+
+def test_a_step_waits_for_enough_groups_and_for_the_overdue():
+    quota = Quota.of([Carried(0, 2), Carried(1, 1), Carried(2), Carried(3)], count=2, max_staleness=2)
+    complete = np.array([[1, 0, 0, 0], [0, 1, 1, 1], [1, 0, 1, 1]], bool)
+    assert list(map(quota.is_met, complete)) == [False, False, True] and quota.chosen(complete[2]) == [0, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [1, 3])
+def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, trained, tmp_path, staleness):
+    config = settings(steps=8, rollout__max_staleness=staleness, rollout__slots=12, **CARRY | LONG)
+    rows = loop.train(config, tmp_path / "run", devices=ONE)
+    gaps = [row["logp_gap"] for row in rows if row["logp_gap"] is not None]
+    assert len(gaps) > 4 and 0 < min(gaps) <= max(gaps) < 1e-4
+    assert min(staleness, 2) <= max(row["staleness_max"] for row in rows) <= staleness
+    kinds = collections.Counter()
+    for step, ((_, groups), row) in enumerate(zip(trained, rows, strict=True)):
+        stale = total = 0
+        for group, answer in [(g, answer) for g in groups for answer in g.answers]:
+            models = [model for model, _ in trained[max(step - staleness, 0) : step + 1]]
+            drew = np.array([abs(logp_under(model, group, answer) - answer.logp) < 1e-4 for model in models])
+            assert drew[-1, answer.carried :].all() and drew[:-1, : answer.carried].any(axis=0).all()
+            stale, total = stale + answer.carried, total + len(answer.tokens)
+            kinds[answer.carried > 0, answer.carried < len(answer.tokens)] += 1
+        assert row["carried_share"] == stale / total
+    assert len(kinds) == 3  # new, old, and partly each
+
+    progress = checkpoints.find(path(tmp_path / "run")).progress()
+    problems = [group.problem for _, groups in trained for group in groups] + [g.problem for g in progress.carried]
+    started = np.concatenate([np.random.default_rng([0, epoch]).permutation(10) for epoch in range(4)])[: 8 * 3 + 3]
+    assert sorted(problems) == sorted(started) and progress.position == len(started)
+
+
+@pytest.mark.parametrize(("objective", "recompute"), [("disco", False), ("ripo", True)])
+@pytest.mark.slow
+def test_the_first_update_sees_that_the_policy_has_moved(settings, trained, tmp_path, objective, recompute):
+    """Neither the shortcut for an unmoved policy nor recomputed old log-probs may make a carried token's ratio 1."""
+    config = settings(objective, train__recompute_old=recompute, train__minibatch_prompts=4, rollout__slots=28, **CARRY)
+    row = loop.train(config, tmp_path / "run", devices=ONE)[1]
+    model, groups = trained[1]
+    counted = [g for g in groups if objective == "disco" or len(set(g.rewards)) > 1]
+    ratios = np.concatenate([logp_under(model, g, answer) - answer.logp for g in counted for answer in g.answers])
+    assert row["kl"] == pytest.approx(np.mean(np.exp(ratios) - 1 - ratios), rel=1e-3) and row["kl"] > 1e-3
+    assert objective != "disco" or row["hinge_active"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["ripo", "dapo"])
+def test_a_resume_is_exact(settings, tmp_path, objective):
+    config = settings(objective, steps=4, rollout__slots=28, **CARRY)
+    whole = loop.train(config, tmp_path / "whole", devices=ONE)
+    loop.train(dataclasses.replace(config, steps=2), tmp_path / "parts", devices=ONE)
+    assert tiny.timeless(loop.train(config, tmp_path / "parts", devices=ONE)) == tiny.timeless(whole)
+    assert whole[2]["carried_share"] > 0
+    for item in ("weights", "carried"):
+        chex.assert_trees_all_equal(*(tiny.stored(tmp_path / run, 4, item) for run in ("whole", "parts")))
+
+
+@pytest.mark.slow
+def test_a_branch_with_other_groups_starts_the_carried_prompts_again(settings, trained, tmp_path):
+    loop.train(settings(steps=1, rollout__slots=28, **CARRY), tmp_path / "first", devices=ONE)
+    carried = checkpoints.find(path(tmp_path / "first")).progress().carried
+    loop.train(settings(rollout__group_size=3), tmp_path / "branch", devices=ONE, branch=f"{tmp_path / 'first'}:1")
+    assert [group.problem for group in trained[1][1][:3]] == [group.problem for group in carried]
+    assert not any(answer.carried for group in trained[1][1] for answer in group.answers)
+
+
+@pytest.mark.slow
+def test_a_tiny_model_still_learns(settings, tmp_path):
+    changes = CARRY | {"train__learning_rate": 2e-3, "rollout__group_size": 8, "rollout__slots": 56}
+    rows = loop.train(settings("ripo", "has_a", steps=12, **changes), tmp_path / "run", devices=ONE)
+    rewards = [row["reward"] for row in rows]
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3 and np.mean([row["carried_share"] for row in rows]) > 0.3
+
+
+def test_more_spare_prompts_than_a_step_can_take_back_are_refused(settings):
+    with pytest.raises(UserError, match="spare_prompts must be at most rollout.prompts"):
+        settings(rollout__spare_prompts=5)
+
+
+@pytest.mark.slow
+def test_two_hosts_carry_answers_that_call_a_tool(settings, tmp_path):
+    (tmp_path / "tool.py").write_text(
+        "def t(text, problem):\n    return '12'\nt.closing, t.before, t.after = 'b', '', ''"
+    )
+    config = settings(steps=2, tool__name=f"{tmp_path / 'tool.py'}:t", rollout__slots=28, **CARRY)
+    flag, run = processes.config_flag(config, tmp_path), tmp_path / "run"
+    for steps in (2, 4):
+        with processes.launched(tmp_path, flag, f"--workdir={run}", f"--config.steps={steps}", hosts=2) as running:
+            for process in running:
+                process.ends_with(0)
+    rows = tiny.rows(run / "metrics.jsonl")
+    assert len(rows) == 4 and rows[2]["carried_share"] > 0
+    assert max(row["logp_gap"] or 0 for row in rows) < 1e-4 and rows[0]["tool_calls"] > 0
