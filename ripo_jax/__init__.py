@@ -11,17 +11,22 @@ from ripo_jax.version import __version__
 
 if TYPE_CHECKING:
     from ripo_jax import objectives
+    from ripo_jax.core.episodes import Episode, Group
     from ripo_jax.core.errors import Stopped, UserError
     from ripo_jax.core.problem import Problem
     from ripo_jax.training.evaluate import evaluate
     from ripo_jax.training.loop import train
     from ripo_jax.training.policy import Policy, Sample, load_policy
+    from ripo_jax.training.trainer import Trainer
 
 __all__ = [
+    "Episode",
+    "Group",
     "Policy",
     "Problem",
     "Sample",
     "Stopped",
+    "Trainer",
     "UserError",
     "__version__",
     "evaluate",
@@ -32,6 +37,8 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(("Stopped", "UserError"), "core.errors"),
     "Problem": "core.problem",
+    **dict.fromkeys(("Episode", "Group"), "core.episodes"),
+    "Trainer": "training.trainer",
     "train": "training.loop",
     "evaluate": "training.evaluate",
     **dict.fromkeys(("Policy", "Sample", "load_policy"), "training.policy"),

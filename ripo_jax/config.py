@@ -221,16 +221,28 @@ def base(objective: str = "ripo", **params: Any) -> ml_collections.ConfigDict:
     return config
 
 
-def check(config: Config | ml_collections.ConfigDict | Mapping[str, Any]) -> Config:
-    """Converts and checks every value, or raises a `UserError` that names the key."""
-    if isinstance(config, Config):  # it may be a changed copy
-        return stored(dataclasses.asdict(config))
+def check(
+    config: Config | ml_collections.ConfigDict | Mapping[str, Any],
+    replaced: Mapping[str, Mapping[str, Any]] | None = None,
+) -> Config:
+    """Converts and checks every value, or raises a `UserError` that names the key.
+
+    `replaced` has, by section, values that take the place of the config's. An objective is replaced whole.
+    """
     if isinstance(config, str | os.PathLike):
         raise UserError(f"A config is needed here, and not its name. Pass config_files.load({str(config)!r}).")
-    values = config.to_dict() if isinstance(config, ml_collections.ConfigDict) else dict(config)
-    if isinstance(section := config.get("objective"), ObjectiveSection):
-        values["objective"] = section.as_recipe().to_dict()
-    return stored(values | {"objective": _resolved(objective_of(values))})
+    replaced = dict(replaced or {})
+    if isinstance(config, Config):  # it may be a changed copy
+        values = dataclasses.asdict(config)
+    else:
+        values = config.to_dict() if isinstance(config, ml_collections.ConfigDict) else dict(config)
+        if isinstance(section := config.get("objective"), ObjectiveSection):
+            values["objective"] = section.as_recipe().to_dict()
+        if "objective" not in replaced:
+            values["objective"] = _resolved(objective_of(values))
+    for name, own in replaced.items():
+        values[name] = own if name == "objective" else {**_section(name, values.get(name, {})), **own}
+    return stored(values)
 
 
 def stored(config: Mapping[str, Any]) -> Config:

@@ -13,7 +13,13 @@ from ripo_jax.cli import arguments, output
 from ripo_jax.cluster import allocator
 from ripo_jax.core.errors import Stopped, UserError
 
-_MODULES = {"data": "data_commands", "grade": "data_commands", "report": "report_command", "sweep": "sweep_command"}
+_MODULES = {
+    "data": "data_commands",
+    "grade": "data_commands",
+    "report": "report_command",
+    "sample": "sample_command",
+    "sweep": "sweep_command",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -10,6 +10,7 @@ _COMMANDS = {
     "train": "train a model, or resume a run; the default",
     "sweep": "train a config under several objectives, settings and seeds, and compare them in one report",
     "eval": "measure avg@k and pass@k of a checkpoint, or of the config's model",
+    "sample": "print answers to prompts, from a checkpoint or from the config's model",
     "report": "write one HTML file that shows and compares runs",
     "data": "show what a source holds; loads no weights",
     "grade": "score the responses in a file",
@@ -35,7 +36,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         for name, text in _COMMANDS.items()
     }
     keys = sorted({argument.partition("=")[0] for argument in argv if argument.startswith("--config.")})
-    for name in ("train", "sweep", "plan", "check", "eval", "data", "grade"):
+    for name in ("train", "sweep", "plan", "check", "eval", "sample", "data", "grade"):
         _config_flags(parsers[name], keys, required=name in ("train", "sweep", "plan", "check"))
     for name in ("train", "sweep", "eval", "export", "check"):
         _host_flags(parsers[name])
@@ -62,6 +63,18 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add = parsers["eval"].add_argument
     add("--workdir", help="a run's folder; its own config serves if --config is not given")
     add("--step", type=int, help="by default the newest checkpoint; 0 is the model that the run began from")
+
+    add = parsers["sample"].add_argument
+    add("prompts", nargs="+", metavar="PROMPT", help="a user's turn; it goes through the model's chat template")
+    add("--workdir", help="a run's folder")
+    add("--step", type=int, help="by default the newest checkpoint; 0 is the model that the run began from")
+    add("--model", help="where the run's model.path is now, if it has moved")
+    add("--samples", type=int, default=1, metavar="N", help="answers to each prompt; by default %(default)s")
+    add("--max-new-tokens", type=int, default=256, metavar="N", help="by default %(default)s")
+    add("--temperature", type=float, default=1.0, help="0 is greedy; by default %(default)s")
+    add("--top-p", type=float, default=1.0, help="by default %(default)s")
+    add("--seed", type=int, default=0, help="by default %(default)s")
+    add("--json", action="store_true", help="print each answer as a line of JSON")
 
     add = parsers["report"].add_argument
     add("runs", nargs="+", metavar="RUN", help="a run's folder or a sweep's, finished or in progress")

@@ -1,29 +1,68 @@
-"""The records that rollout, grading and training pass along. Token ids are the record; text is never encoded again."""
+"""`Episode` and `Group`, which with `Problem` are all that a step passes along.
+
+Token ids are the record. Text is for rewards and for people, and is never encoded again.
+"""
 
 import dataclasses
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ripo_jax.core.errors import UserError
+from ripo_jax.core.problem import Problem
+from ripo_jax.core.status import Status
 
-@dataclasses.dataclass(frozen=True)
-class Answer:
-    tokens: np.ndarray  # [n] int32, with the stop token if there was one
-    logp: np.ndarray  # [n] float32, under the policy that drew them
-    entropy: np.ndarray  # [n] float32, of the distributions they were drawn from
-    sampled: np.ndarray  # [n] bool; false where the environment wrote the token, which then carries no loss
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episode:
+    """One answer to a prompt: all that the model wrote, any replies of a tool, and the reward."""
+
+    tokens: np.ndarray = dataclasses.field(repr=False)  # [n] int32, with the stop token if there was one
+    logp: np.ndarray = dataclasses.field(repr=False)  # [n] float32, under the policy that drew each token
+    entropy: np.ndarray = dataclasses.field(repr=False)  # [n] float32, of the distributions they were drawn from
+    mask: np.ndarray = dataclasses.field(repr=False)  # [n] bool; false on a tool's reply, which carries no loss
     finished: bool  # ended by the model and not by a limit
     turns: tuple[int, ...] = ()  # where the turn after each of a tool's replies begins
-    failed_calls: int = 0
+    failed_calls: int = 0  # of the tool
     carried: int = 0  # this many tokens at its start were drawn in earlier steps
 
+    response: str = ""  # what the reward reads: all that the model wrote, and nothing that a tool did
+    reward: float = math.nan  # NaN leaves the episode out
+    status: Status = "pending"
+    detail: str = ""  # why grading failed, if it did
+    right: bool | None = None  # None if nothing says what right means
 
-@dataclasses.dataclass(frozen=True)
+    @property
+    def length(self) -> int:
+        """The number of tokens that the model wrote."""
+        return int(self.mask.sum())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-    """One prompt and its graded answers."""
+    """One problem and the episodes that answer it. It has none until it has been sampled."""
 
-    problem: int  # its index in the training set
-    prompt: np.ndarray  # [p] int32
-    answers: list[Answer]
-    rewards: np.ndarray  # [G] float32; NaN for an answer that is left out
-    levels: np.ndarray  # [G] int, as in `objectives.Batch`
-    right: np.ndarray | None = None  # [G] bool, if it is known what right means
+    problem: Problem
+    number: int  # the problem's place in its source
+    prompt: np.ndarray = dataclasses.field(repr=False)  # [p] int32
+    prompt_text: str = dataclasses.field(default="", repr=False)  # with the chat template, as the model sees it
+    episodes: Sequence[Episode] = ()
+    age: int = 0  # steps since its sampling began
+    id: int = dataclasses.field(default=0, repr=False)  # of a sampled group; by it a changed copy is recognised
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """[G] float32"""
+        return np.array([episode.reward for episode in self.episodes], np.float32)
+
+    def rescored(self, rewards: Iterable[float | None]) -> "Group":
+        """A copy whose episodes have these rewards. None or NaN leaves an episode out."""
+        numbers = [math.nan if reward is None else float(reward) for reward in rewards]
+        if len(numbers) != len(self.episodes) or any(map(math.isinf, numbers)):
+            raise UserError(f"rescored needs {len(self.episodes)} finite rewards, one for each episode, not {numbers}.")
+        episodes = []
+        for episode, reward in zip(self.episodes, numbers, strict=True):
+            status: Status = "left_out" if math.isnan(reward) else "graded"
+            episodes.append(dataclasses.replace(episode, reward=reward, status=status, detail="", right=None))
+        return dataclasses.replace(self, episodes=episodes)

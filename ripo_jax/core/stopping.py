@@ -12,6 +12,8 @@ _log = logging.getLogger(__name__)
 
 
 class Stop:
+    """A request to stop, which holds until `listening` ends."""
+
     def __init__(self) -> None:
         self._signal = 0
 
@@ -24,6 +26,7 @@ class Stop:
         """A second Ctrl-C does not wait. Python delivers signals to the main thread only."""
         on_main_thread = threading.current_thread() is threading.main_thread()
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_signal", 0)
             for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread else ():
                 stack.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
             yield

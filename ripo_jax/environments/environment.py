@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ripo_jax.cluster import hosts
@@ -17,6 +17,8 @@ from ripo_jax.storage import changes
 
 @dataclasses.dataclass(frozen=True)
 class Environment:
+    """The open graders and tool of a run."""
+
     config: Config
     grader: Grader
     tool: Tool | None
@@ -72,19 +74,24 @@ class Environment:
 
 
 @contextlib.contextmanager
-def opened(config: Config) -> Iterator[Environment]:
-    """The graders are still starting: `grader.wait_until_ready` tells whether the reward loads."""
+def opened(
+    config: Config, reward: Callable[..., Any] | None = None, tool: Callable[..., Any] | None = None
+) -> Iterator[Environment]:
+    """The graders are still starting: `grader.wait_until_ready` tells whether the reward loads.
+
+    `reward` and `tool` are the functions that a `Trainer` was given, if any.
+    """
     task = config.task
     name = config.tool.name
     with contextlib.ExitStack() as stack:
-        grader = stack.enter_context(Grader(config.grading, task.workers))
+        grader = stack.enter_context(Grader(config.grading, task.workers, reward))
         if name == "search":
             from ripo_jax.environments.search.tool import SearchTool  # slow to import
 
             search = stack.enter_context(SearchTool(config.search, probe=hosts.is_leader()))
             yield Environment(config, grader, search, corpus=search.fingerprint)
         elif name:
-            own = stack.enter_context(OwnTool(name, task.workers, task.timeout_s, task.memory_gb))
+            own = stack.enter_context(OwnTool(name, task.workers, task.timeout_s, task.memory_gb, tool))
             yield Environment(config, grader, own, own.version)
         else:
             yield Environment(config, grader, None)

@@ -4,40 +4,33 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ripo_jax.config import Config
 from ripo_jax.core.errors import UserError
-from ripo_jax.models.tokenizer import Tokenizer
-from ripo_jax.storage.hub import DataSets
-from ripo_jax.tasks.prompts import Prompts
+from ripo_jax.planning.placed_model import PlacedModel
+from ripo_jax.tasks.prompts import PromptReader, Prompts
 
 _log = logging.getLogger(__name__)
 
 
 class Benchmarks:
-    """No problem is dropped for its length while the model's context has room for it, or the score would change."""
+    """The sources that an evaluation measures, and its settings.
+
+    No problem is dropped for its length while the model's context has room for it, or the score would change.
+    """
 
     def __init__(
-        self,
-        config: Config,
-        tokenizer: Tokenizer,
-        context: int,
-        model: str | None,
-        judged_by: Mapping[str, Any],
-        data_sets: DataSets,
-        trusted: bool = False,
+        self, names: Sequence[str], reader: PromptReader, model: PlacedModel, judged_by: Mapping[str, Any]
     ) -> None:
-        """`model` is `ModelFiles.stamp`, `judged_by` is `Environment.settings`, and `trusted` is as in `Prompts`."""
+        """`judged_by` is `Environment.settings`."""
+        config = reader.config
+        context = model.arch.max_positions
         self.max_new_tokens = limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
         if limit >= context:
             raise UserError(f"eval.max_new_tokens is {limit}, but the model's context is {context} tokens.")
-        self.sources = [
-            Prompts(name, tokenizer, config, context - limit, None, data_sets, trusted)
-            for name in config.task.eval_sources
-        ]
-        self.max_tokens = limit + max((len(prompt.tokens) for source in self.sources for prompt in source), default=0)
+        self.sources = [reader.read(name, context - limit) for name in names]
+        self.max_tokens = limit + max((len(group.prompt) for source in self.sources for group in source), default=0)
         self.fingerprints = {source.name: source.fingerprint() for source in self.sources}
         task = config.task
         how = config.eval
@@ -45,11 +38,11 @@ class Benchmarks:
         self._before |= {"max_new_tokens": limit, "require_think": task.require_think}
         self._before |= {"require_finished": task.require_finished}
         self._after: dict[str, Any] = {"seed": config.seed, "dtype": config.model.dtype}
-        if tokenizer.undeclared_stop is not None:
-            self._after["end_of_turn"] = tokenizer.undeclared_stop
+        if model.tokenizer.undeclared_stop is not None:
+            self._after["end_of_turn"] = model.tokenizer.undeclared_stop
         self.settings = {**self._before, **judged_by, **self._after}  # the names of files depend on this order
-        self._identity = [model, task.timeout_s, task.memory_gb]
-        self._revisions = data_sets.revisions
+        self._identity = [model.files.stamp(), task.timeout_s, task.memory_gb]
+        self._revisions = reader.data_sets.revisions
         for source in self.sources:
             if dropped := source.counts["overlong"]:
                 _log.warning(

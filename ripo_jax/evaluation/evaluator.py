@@ -6,26 +6,21 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
-from ripo_jax.cluster import hardware
-from ripo_jax.config import Config
+from ripo_jax.core.episodes import Group
+from ripo_jax.core.stopping import Stop
 from ripo_jax.core.stopwatch import Stopwatch
+from ripo_jax.environments.environment import Environment
 from ripo_jax.evaluation import tables
 from ripo_jax.evaluation.benchmarks import Benchmarks
 from ripo_jax.evaluation.figures import Sample
 from ripo_jax.evaluation.samples import Store, brief
 from ripo_jax.evaluation.scoring import NoResult, Scorer
-from ripo_jax.models import backends
-from ripo_jax.models.architecture import Architecture
-from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.planning.layout import evaluation_sizes
-from ripo_jax.rollout.attempts import Attempter
-from ripo_jax.sampler.sampler import Sampler
-from ripo_jax.sampler.sampling import Sampling
-from ripo_jax.tasks.prompts import Prompt, Prompts
+from ripo_jax.planning.placed_model import PlacedModel
+from ripo_jax.rollout import summary
+from ripo_jax.rollout.actor import Actor
+from ripo_jax.tasks.prompts import Prompts
 
 _log = logging.getLogger(__name__)
 # Samples are stored after this many times the slots. More would lose less time to the longest answers, and more work
@@ -33,72 +28,65 @@ _log = logging.getLogger(__name__)
 _FILLINGS = 4
 
 
-def sampler(
-    config: Config,
-    benchmarks: Benchmarks,
-    tokenizer: Tokenizer,
-    arch: Architecture,
-    mesh: Mesh,
-    dtype: DTypeLike,
-    resident: float,
-) -> Sampler:
-    """One with evaluation's settings, beside `resident` bytes on each device."""
-    machines = hardware.present([*mesh.devices.flat])
-    problems = sum(map(len, benchmarks.sources))
-    chosen = evaluation_sizes(config, arch, machines, dtype, resident, problems, benchmarks.max_tokens)
-    sampling = Sampling(tokenizer.size, tokenizer.stop_ids, config.eval.temperature, config.eval.top_p)
-    attention = backends.choose("rollout", config.rollout.attention, machines.chip, arch.head_dim, dtype)
-    return Sampler(arch, mesh, dtype, sampling, chosen, attention)
-
-
 class Evaluator:
-    """It changes nothing that training uses. Every host makes the same calls."""
+    """Measures a model on the benchmarks. It changes nothing that training uses. Every host makes the same calls."""
 
     def __init__(
-        self, config: Config, benchmarks: Benchmarks, attempt: Attempter, run: epath.Path, in_training: bool = False
+        self,
+        benchmarks: Benchmarks,
+        model: PlacedModel,
+        environment: Environment,
+        stop: Stop,
+        run: epath.Path,
+        in_training: bool = False,
     ) -> None:
-        self._benchmarks = benchmarks
-        self._attempt = attempt
-        self._store = Store(run)
+        """Samples and results go to the folder `run`."""
+        config = environment.config
+        self.benchmarks = benchmarks
         self._samples = config.eval.samples
         self._every = config.eval.every
         self._task = config.task
         self._is_own_reward = config.grading.is_own
         self._in_training = in_training
-        self._scorer = Scorer(benchmarks, attempt, self._store)
+        answers = self._samples * max(sum(map(len, benchmarks.sources)), 1)
+        sampler = model.sampler(config.rollout, config.eval, answers, benchmarks.max_tokens)
+        self._actor = Actor(
+            sampler, model.tokenizer, environment, stop, self._samples, benchmarks.max_new_tokens, is_strict=False
+        )
+        self._store = Store(run)
+        self._scorer = Scorer(benchmarks, self._actor, self._store)
         self._warned: set[tuple[int, str]] = set()
         # Training's steps count from 1. Every checkpoint gets the same draws, which sharpens their comparison.
         self._key = jax.random.fold_in(jax.random.key(config.seed), 0)
 
     def is_due(self, step: int, last: bool) -> bool:
         """During training: before the first step, every `eval.every`, and after the last."""
-        return bool(self._every and self._benchmarks.sources) and (last or step % self._every == 0)
+        return bool(self._every and self.benchmarks.sources) and (last or step % self._every == 0)
 
     def results(self, step: int | None = None) -> list[dict[str, Any]]:
-        """The stored lines that have these benchmarks and settings, of one step or of all."""
-        return [
+        """The stored lines that have these benchmarks and settings, of one step or of all, by step and source."""
+        rows = [row for row in self._store.results() if step in (None, row["step"]) and self._is_current(row)]
+        found = [
             row
-            for row in self._store.results()
-            if step in (None, row["step"])
-            and self._is_current(row)
-            and any(
-                row["file"].endswith(self._benchmarks.file(source, row["step"])) for source in self._benchmarks.sources
-            )
+            for source in self.benchmarks.sources
+            for row in rows
+            if row["file"].endswith(self.benchmarks.file(source, row["step"]))
         ]
+        return sorted(found, key=lambda row: row["step"])
 
     def missing(self, step: int) -> list[Prompts]:
         done = {row["source"] for row in self.results(step)}
-        return [source for source in self._benchmarks.sources if source.name not in done]
+        return [source for source in self.benchmarks.sources if source.name not in done]
 
     def evaluate(self, model: Transformer, step: int) -> list[dict[str, Any]]:
         """Completes the step's lines in `eval.jsonl`, and returns the new ones. The sources share the sampler."""
         if not self.missing(step):
             return []
-        with self._store.locked(step, self._attempt.stop):
-            files = {source: self._benchmarks.file(source, step) for source in self.missing(step)}
+        with self._store.locked(step, self._actor.stop):
+            files = {source: self.benchmarks.file(source, step) for source in self.missing(step)}
             found = {source: self._store.resume(file, self._samples) for source, file in files.items()}
-            todo = [(s, prompt) for s in files for prompt in s if prompt.number >= len(found[s]) // self._samples]
-            size = max(_FILLINGS * self._attempt.sampler.slots // self._samples, 1)
+            todo = [(s, group) for s in files for group in s if group.number >= len(found[s]) // self._samples]
+            size = max(_FILLINGS * self._actor.sampler.slots // self._samples, 1)
             for first in range(0, len(todo), size):
                 _log.info("Evaluating step %d: %d problems to go.", step, len(todo) - first)
                 for source, rows in self._sample(model, todo[first : first + size]).items():
@@ -118,10 +106,10 @@ class Evaluator:
         results = []
         stored = self._store.results()
         current = self.results()
-        for source in self._benchmarks.sources:
+        for source in self.benchmarks.sources:
             done = {row["step"] for row in current if row["source"] == source.name}
             earlier = self._earlier_lines(source, stored)
-            name = self._benchmarks.file(source, 0).rpartition("/")[2]
+            name = self.benchmarks.file(source, 0).rpartition("/")[2]
             for step in sorted(self._store.steps_with(name, done) | (earlier.keys() - done)):
                 with self._store.locked_if_free(step) as free:
                     samples = self._stored_samples(source, step, earlier.get(step)) if free else []
@@ -138,15 +126,15 @@ class Evaluator:
 
     def _earlier_lines(self, source: Prompts, rows: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
         """By step, those whose samples were drawn as they would be now: a parent's, or the first release's."""
-        file = self._benchmarks.file
-        first = self._attempt.environment.first_settings
+        file = self.benchmarks.file
+        first = self._actor.environment.first_settings
         return {
             r["step"]: r for r in rows if r["file"].endswith((file(source, r["step"]), file(source, r["step"], first)))
         }
 
     def _stored_samples(self, source: Prompts, step: int, earlier: dict[str, Any] | None) -> list[Sample]:
         """Those of an `earlier` line are taken over, without the grades that no longer hold."""
-        file = self._benchmarks.file(source, step)
+        file = self.benchmarks.file(source, step)
         if earlier and not earlier["file"].endswith(file):
             _log.info("Grading the samples of step %d on %s by the current rules.", step, source.name)
             self._store.take_over(earlier["file"], file, self._scorer.is_read)
@@ -167,16 +155,16 @@ class Evaluator:
                 _log.warning("%s", error)
             return None
 
-    def _sample(self, model: Transformer, part: list[tuple[Prompts, Prompt]]) -> dict[Prompts, list[dict[str, Any]]]:
+    def _sample(self, model: Transformer, part: list[tuple[Prompts, Group]]) -> dict[Prompts, list[dict[str, Any]]]:
+        """Each source's new rows."""
         # A sample's draws follow from its source, problem and index, whatever else is evaluated beside it.
-        starts = [int(self._benchmarks.fingerprints[s.name][:7], 16) + p.number * self._samples for s, p in part]
+        fingerprints = self.benchmarks.fingerprints
+        starts = [int(fingerprints[source.name][:7], 16) + group.number * self._samples for source, group in part]
         draws = np.add.outer(starts, np.arange(self._samples))
-        prompts = [prompt for _, prompt in part]
-        groups = self._attempt(model, prompts, self._samples, self._key, Stopwatch(), draws=draws, strict=False)
+        played = self._actor.play(model, [group for _, group in part], self._key, Stopwatch(), draws=draws)
         rows: dict[Prompts, list[dict[str, Any]]] = {}
-        for (source, prompt), group in zip(part, groups, strict=True):
-            rows.setdefault(source, []).extend(
-                {"problem": prompt.number, "sample": g, **self._attempt.record(prompt, attempt)}
-                for g, attempt in enumerate(group)
-            )
+        for (source, _), group in zip(part, played, strict=True):
+            for g, episode in enumerate(group.episodes):
+                row = {"problem": group.number, "sample": g, **summary.row(group, episode, self._actor.tokenizer)}
+                rows.setdefault(source, []).append(row)
         return rows

@@ -28,6 +28,8 @@ def brief(samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 class Store:
+    """The `eval/` folder and the `eval.jsonl` of a run."""
+
     def __init__(self, run: epath.Path) -> None:
         self._run = run
         self._lock: locks.FileLock | locks.Lease | None = None

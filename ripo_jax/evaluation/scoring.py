@@ -1,6 +1,5 @@
 """Turns a source's stored samples into its line of `eval.jsonl`, grading those that have no verdict yet."""
 
-import concurrent.futures
 from typing import Any
 
 from ripo_jax.cluster import hosts
@@ -11,7 +10,7 @@ from ripo_jax.evaluation.figures import Sample
 from ripo_jax.evaluation.samples import Store
 from ripo_jax.rewards import scores
 from ripo_jax.rewards.scores import Grade
-from ripo_jax.rollout.attempts import Attempter
+from ripo_jax.rollout.actor import Actor
 from ripo_jax.tasks.prompts import Prompts
 
 _NO_NUMBER = "the reward has given no number yet, not even to an empty answer, so a wrong answer has no score."
@@ -27,14 +26,14 @@ class NoResult(UserError):
 
 
 class Scorer:
-    """Every host makes the same calls."""
+    """Makes the lines of `eval.jsonl`. Every host makes the same calls."""
 
-    def __init__(self, benchmarks: Benchmarks, attempt: Attempter, store: Store) -> None:
+    def __init__(self, benchmarks: Benchmarks, actor: Actor, store: Store) -> None:
         self._benchmarks = benchmarks
-        self._attempt = attempt
+        self._actor = actor
         self._store = store
-        self._task = attempt.environment.config.task
-        self._grader = attempt.environment.grader
+        self._task = actor.environment.config.task
+        self._grader = actor.environment.grader
 
     def is_read(self, sample: Sample) -> bool:
         """By the reward."""
@@ -59,7 +58,7 @@ class Scorer:
         grades = list(map(figures.grade_of, samples))
 
         def of_nothing() -> float | None:
-            score = self._attempt.score_of_nothing(source[0])
+            score = self._actor.score_of_nothing(source[0])
             if (score := self._lowest_known() if score is None else score) is None and not scores.values(grades):
                 raise no_result(len(samples), _NO_NUMBER)
             return score
@@ -87,19 +86,13 @@ class Scorer:
         return [i for i, status in read.items() if status == "outage"]
 
     def _grade_again(self, source: Prompts, file: str, places: list[int]) -> list[Grade]:
-        """The first host grades. The others keep asking, so that their watchdogs hear of its progress."""
+        """The first host grades them."""
         grades = []
         with hosts.together():
             if hosts.is_leader():
                 rows = self._store.whole(file)
                 grades = [self._grader.submit(rows[i]["response"], source[rows[i]["problem"]].problem) for i in places]
-
-        def is_busy() -> bool:
-            self._attempt.stop.poll()
-            return bool(concurrent.futures.wait(grades, timeout=0.2).not_done)
-
-        while any(hosts.gather(is_busy)):
-            pass
+        self._actor.wait_for(grades)
         return hosts.gather(lambda: [grade.result() for grade in grades])[0]
 
     def _amend(self, file: str, samples: list[Sample], grades: dict[int, Grade]) -> None:

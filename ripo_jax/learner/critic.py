@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 
 from ripo_jax import config
 from ripo_jax.core.episodes import Group
-from ripo_jax.learner.optimizer import Optimizer
+from ripo_jax.core.reuse import reused
+from ripo_jax.learner.optimizer import optimizer_for
 from ripo_jax.learner.packing import MicroBatch, Packer
 from ripo_jax.learner.passes import Compute, Passes
 from ripo_jax.models import weights
@@ -21,9 +22,11 @@ from ripo_jax.models.products import contract
 from ripo_jax.models.transformer import Transformer, Weights
 from ripo_jax.objectives import Batch, value_loss
 
+_passes = reused(Passes)
+
 
 class Critic:
-    """A token's value is read where the token is predicted: it is that of the state before it."""
+    """The programs of PPO's critic. A token's value is that of the state before it, where the token is predicted."""
 
     def __init__(
         self,
@@ -37,9 +40,9 @@ class Critic:
         self.arch = dataclasses.replace(policy, critic=True)
         self._mesh = mesh
         self._packer = packer
-        self._passes = Passes(self.arch, mesh, compute, _read_values)
-        self._loss = jax.jit(functools.partial(value_loss, clip=clip))
-        self.optimizer = Optimizer(self.arch, mesh, train.weight_decay, train.grad_clip)
+        self._passes = _passes(self.arch, mesh, compute, _read_values)
+        self._loss = _value_loss(clip)
+        self.optimizer = optimizer_for(self.arch, mesh, train.weight_decay, train.grad_clip)
 
     def from_policy(self, policy: Transformer, key: jax.Array) -> Transformer:
         """The policy's layers under a head of zeros. Those that learn are copies; frozen ones are shared."""
@@ -60,6 +63,11 @@ class Critic:
 
     def _pack(self, groups: Sequence[Group], batch: Batch) -> list[MicroBatch]:
         return self._packer.pack(groups, np.asarray(batch.present))
+
+
+@reused
+def _value_loss(clip: float | None) -> Any:
+    return jax.jit(functools.partial(value_loss, clip=clip))
 
 
 def _read_values(hidden: jax.Array, matrix: jax.Array, _: MicroBatch) -> jax.Array:

@@ -8,51 +8,72 @@ import optax
 from jax.sharding import Mesh
 
 from ripo_jax.cluster import sharding
+from ripo_jax.core.reuse import reused
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import Transformer, Weights
 
 
-class State(NamedTuple):
+class Trainable(NamedTuple):
+    """A model, with optax's state for those of its weights that learn."""
+
     model: Transformer
-    mu: Weights  # of the weights that learn
-    nu: Weights
-    count: jax.Array  # type: ignore[assignment]  # updates applied
+    optimizer_state: Any
 
 
 class Optimizer:
+    """The jitted optimizer step for one architecture on one mesh."""
+
     def __init__(self, arch: Architecture, mesh: Mesh, weight_decay: float, grad_clip: float | None) -> None:
         self._weight_decay = weight_decay
         self._grad_clip = grad_clip
-        trained = weights.abstract(arch, mesh).trained()
-        count: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
-        self.abstract = (trained, trained, trained, count)  # the shapes and shardings of what an update changes
-        placed = jax.tree.map(lambda leaf: leaf.sharding, self.abstract)
-        self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self.abstract[1:]), out_shardings=placed[1:])
-        self._apply = jax.jit(self._step, donate_argnums=0, out_shardings=(placed, sharding.replicated(mesh)))
+        # Shapes and shardings, without values.
+        self.abstract_weights = weights.abstract(arch, mesh).trained()
+        self.abstract_state = _abstract_state(self._transform(0.0), self.abstract_weights, mesh)
 
-    def init(self, model: Transformer) -> State:
-        return State(model, *self._zeros())
+        placed_weights, placed_state = jax.tree.map(lambda x: x.sharding, (self.abstract_weights, self.abstract_state))
+        self._init = jax.jit(self._transform(0.0).init, out_shardings=placed_state)
+        placed = (placed_weights, placed_state, sharding.replicated(mesh))
+        self._apply = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=placed)
 
-    def apply(self, state: State, grads: Weights, learning_rate: float) -> tuple[State, jax.Array]:
-        """The next state, and the gradient's norm before clipping. If that is not finite, nothing changes.
+    def init(self, model: Transformer) -> Trainable:
+        return Trainable(model, self._init(model.trained()))
 
-        It consumes `state`, except for frozen weights, which other models may share.
+    def apply(self, before: Trainable, grads: Weights, learning_rate: float) -> tuple[Trainable, jax.Array]:
+        """The model after one step, and the gradient's norm before clipping. If that is not finite, nothing changes.
+
+        It consumes `before`, except for frozen weights, which other models may share.
         """
-        (trained, *rest), norm = self._apply((state.model.trained(), *state[1:]), grads, learning_rate)
-        return State(state.model.updated(trained), *rest), norm
+        trained, state, norm = self._apply(before.model.trained(), before.optimizer_state, grads, learning_rate)
+        return Trainable(before.model.updated(trained), state), norm
 
     def trace(self) -> jax.stages.Traced:
-        return self._apply.trace(self.abstract, self.abstract[0], 0.0)
+        return self._apply.trace(self.abstract_weights, self.abstract_state, self.abstract_weights, 0.0)
 
-    def _step(self, state: tuple[Any, ...], grads: Weights, learning_rate: jax.Array) -> tuple[Any, jax.Array]:
-        def stepped(trained: Weights, mu: Weights, nu: Weights, count: jax.Array) -> tuple[Any, ...]:
-            scale = self._grad_clip / jnp.maximum(norm, self._grad_clip) if self._grad_clip else 1.0
-            adamw = optax.adamw(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=self._weight_decay)
-            before = (optax.ScaleByAdamState(count, mu, nu), *adamw.init(trained)[1:])
-            updates, (moments, *_) = adamw.update(optax.tree.scale(scale, grads), before, trained)
-            return optax.apply_updates(trained, updates), moments.mu, moments.nu, moments.count
+    def _transform(self, learning_rate: Any) -> optax.GradientTransformation:
+        return optax.adamw(learning_rate, b1=0.9, b2=0.999, eps=1e-8, weight_decay=self._weight_decay)
 
+    def _step(self, trained: Weights, state: Any, grads: Weights, learning_rate: jax.Array) -> tuple[Any, Any, Any]:
         norm = optax.tree.norm(grads)
+
+        def stepped(trained: Weights, state: Any) -> tuple[Any, Any]:
+            scale = self._grad_clip / jnp.maximum(norm, self._grad_clip) if self._grad_clip else 1.0
+            updates, state = self._transform(learning_rate).update(optax.tree.scale(scale, grads), state, trained)
+            return optax.apply_updates(trained, updates), state
+
         # With a select in place of the branch, a CPU would copy the moments.
-        return jax.lax.cond(jnp.isfinite(norm), stepped, lambda *same: same, *state), norm
+        trained, state = jax.lax.cond(jnp.isfinite(norm), stepped, lambda *same: same, trained, state)
+        return trained, state, norm
+
+
+optimizer_for = reused(Optimizer)
+
+
+def _abstract_state(transform: optax.GradientTransformation, trained: Weights, mesh: Mesh) -> Any:
+    """What belongs to a weight is sharded as that weight is, and the rest is replicated."""
+
+    def replicated(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding.replicated(mesh))
+
+    shapes = jax.eval_shape(transform.init, trained)
+    return optax.tree.map_params(transform, lambda _, weight: weight, shapes, trained, transform_non_params=replicated)

@@ -20,7 +20,7 @@ from ripo_jax.models.backends import XLA, Backend
 
 
 class MicroBatch(NamedTuple):
-    """All [rows, T], a row to a device. The last three list a row's scored tokens, from the left."""
+    """The input of one pass. All are [rows, T], a row to a device. The last three list its scored tokens."""
 
     tokens: np.ndarray
     positions: np.ndarray
@@ -45,6 +45,8 @@ class _Row:
 
 @dataclasses.dataclass(frozen=True)
 class Packer:
+    """Lays episodes out in rows."""
+
     rows: int  # per micro-batch
     row_tokens: int  # the usual row length; longer ones are used only when a single answer needs it
     max_prompt_tokens: int
@@ -65,7 +67,7 @@ class Packer:
     def pack(self, groups: Sequence[Group], wanted: np.ndarray) -> list[MicroBatch]:
         """The answers that `wanted` [Q, G] marks. Each micro-batch is as short as it can be while spread evenly."""
         need = {
-            (q, g): len(groups[q].prompt) + len(groups[q].answers[g].tokens) for q, g in np.argwhere(wanted).tolist()
+            (q, g): len(groups[q].prompt) + len(groups[q].episodes[g].tokens) for q, g in np.argwhere(wanted).tolist()
         }
         batches = []
         while need:
@@ -95,32 +97,40 @@ class Packer:
         out = MicroBatch(*(np.zeros((self.rows, length), np.int32) for _ in MicroBatch._fields))
         out.visible_until[:] = np.arange(length) + 1  # padding sees only itself
         out.destination[:] = -1
-        shared = self.attention.shares_prompts
         for r, row in enumerate(rows):
-            end = scored = 0
-            for q, members in row.members.items() if shared else [(q, [g]) for q, g in row.answers]:
-                group = groups[q]
-                prompt = slice(end, end := end + len(group.prompt))
-                out.tokens[r, prompt] = group.prompt
-                out.positions[r, prompt] = np.arange(len(group.prompt))
-                for g in members:
-                    answer = group.answers[g]
-                    run = np.arange(end, end := end + len(answer.tokens) - 1)
-                    out.tokens[r, run] = answer.tokens[:-1]
-                    out.visible_until[r, run] = end
-                    out.positions[r, run] = len(group.prompt) + np.arange(len(run))
-
-                    (sampled,) = np.nonzero(answer.sampled)
-                    span = slice(scored, scored := scored + len(sampled))
-                    out.source[r, span] = np.append(prompt.stop - 1, run)[sampled]
-                    out.targets[r, span] = answer.tokens[sampled]
-                    out.destination[r, span] = (q * len(group.answers) + g) * self.max_new_tokens + sampled
-                out.visible_until[r, prompt] = end
+            self._write_row(groups, row, MicroBatch(*(array[r] for array in out)))
         return out
+
+    def _write_row(self, groups: Sequence[Group], row: _Row, out: MicroBatch) -> None:
+        """Fills `out`, which holds one row of each array."""
+        runs = list(row.members.items()) if self.attention.shares_prompts else [(q, [g]) for q, g in row.answers]
+        end = 0  # of the inputs so far
+        scored = 0  # targets so far
+        for q, members in runs:
+            group = groups[q]
+            prompt = slice(end, end + len(group.prompt))
+            out.tokens[prompt] = group.prompt
+            out.positions[prompt] = np.arange(len(group.prompt))
+            end = prompt.stop
+            for g in members:
+                episode = group.episodes[g]
+                inputs = np.arange(end, end + len(episode.tokens) - 1)
+                end += len(inputs)
+                out.tokens[inputs] = episode.tokens[:-1]
+                out.positions[inputs] = len(group.prompt) + np.arange(len(inputs))
+                out.visible_until[inputs] = end
+
+                sampled = np.flatnonzero(episode.mask)
+                targets = slice(scored, scored + len(sampled))
+                scored = targets.stop
+                out.source[targets] = np.append(prompt.stop - 1, inputs)[sampled]
+                out.targets[targets] = episode.tokens[sampled]
+                out.destination[targets] = (q * len(group.episodes) + g) * self.max_new_tokens + sampled
+            out.visible_until[prompt] = end
 
     def _fill(self, groups: Sequence[Group], answers: list[tuple[int, int]], length: int) -> list[_Row]:
         """First fit, group by group and longest first. A row that already has the answer's prompt is tried first."""
-        size = {(q, g): len(groups[q].answers[g].tokens) for q, g in answers}
+        size = {(q, g): len(groups[q].episodes[g].tokens) for q, g in answers}
         longest = {q: size[q, g] for q, g in sorted(answers, key=size.__getitem__)}
         unplaced: collections.Counter[int] = collections.Counter()  # inputs, by group
         for q, g in answers:

@@ -22,6 +22,8 @@ ReadOut = Callable[[jax.Array, jax.Array, MicroBatch], Any]  # from hidden state
 
 
 class Scores(NamedTuple):
+    """What a policy says of each token."""
+
     logp: jax.Array
     entropy: jax.Array
 
@@ -62,6 +64,8 @@ def merge(out: Out, rows: Out, destination: jax.Array) -> Out:
 
 
 class Passes:
+    """The jitted passes of one architecture on one mesh. `read_out` makes them a policy's or a critic's."""
+
     def __init__(self, arch: Architecture, mesh: Mesh, compute: Compute, read_out: ReadOut) -> None:
         self._mesh = mesh
         self._compute = compute

@@ -9,8 +9,8 @@ import numpy as np
 
 from ripo_jax import config as configs
 from ripo_jax.cluster import hardware
-from ripo_jax.core.episodes import Answer, Group
 from ripo_jax.core.errors import UserError
+from ripo_jax.learner import batches
 from ripo_jax.models import costs, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.planning import compiling, times
@@ -88,16 +88,11 @@ def _suggestion(
 
 def _padding(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> float:
     """The share of all rows' tokens that the packer leaves empty, over a step's mini-batches."""
-
-    def group(q: int) -> Group:
-        ones = [np.ones(n, np.int32) for n in answers[q]]
-        return Group(q, np.ones(prompts[q], np.int32), [Answer(x, x, x, x > 0, True) for x in ones], *ones[:1] * 2)
-
     size = layout.config.train.minibatch_prompts
     used = 0
     total = 0
     for first in range(0, len(prompts), size):
-        groups = [group(q) for q in range(first, first + size)]
+        groups = [batches.placeholder(prompts[q], answers[q]) for q in range(first, first + size)]
         for micro in layout.packer.pack(groups, np.ones((size, answers.shape[1]), bool)):
             used = used + int(micro.tokens.sum())
             total = total + micro.tokens.size

@@ -15,16 +15,16 @@ from jax.typing import DTypeLike
 from ripo_jax import objectives
 from ripo_jax.cluster import sharding
 from ripo_jax.cluster.hardware import GIB, Chip, Machines
-from ripo_jax.config import Config
-from ripo_jax.core.episodes import Answer, Group
+from ripo_jax.config import Config, Rollout
 from ripo_jax.core.errors import UserError
+from ripo_jax.learner import batches
 from ripo_jax.learner.critic import Critic
-from ripo_jax.learner.gradient import Gradient, to_batch
-from ripo_jax.learner.layerwise import Layerwise
-from ripo_jax.learner.optimizer import Optimizer
+from ripo_jax.learner.gradient import Gradient
+from ripo_jax.learner.learner import Learner
+from ripo_jax.learner.optimizer import optimizer_for
 from ripo_jax.learner.packing import Packer
-from ripo_jax.learner.passes import Compute, Passes, read_scores
-from ripo_jax.learner.update import Updater
+from ripo_jax.learner.passes import Compute
+from ripo_jax.learner.policy_passes import policy_passes
 from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.planning.memory import Memory
@@ -45,32 +45,36 @@ def compute_type(config: Config, chip: Chip) -> np.dtype:
     return jnp.dtype(config.model.dtype.replace("auto", "float32" if chip.platform == "cpu" else "bfloat16"))
 
 
-def evaluation_sizes(
-    config: Config,
+def sizes_beside(
+    rollout: Rollout,
     arch: Architecture,
     machines: Machines,
     dtype: DTypeLike,
     resident: float,
-    problems: int,
+    answers: int,
     max_tokens: int,
 ) -> sizes.Sizes:
-    """For evaluating so many problems, each of up to `max_tokens` with its answer."""
-    cached = config.rollout.cache_tokens
+    """A sampler's sizes outside training's own rollout, for so many answers of up to `max_tokens` with their prompt."""
     return sizes.choose(
         arch,
         machines,
         dtype,
-        answers=config.eval.samples * max(problems, 1),
+        answers=answers,
         max_tokens=max_tokens,
         resident=resident,
-        slots=config.rollout.slots,
-        tensor=config.rollout.tensor,
-        cache_tokens=cached and max(cached, max_tokens),
+        slots=rollout.slots,
+        tensor=rollout.tensor,
+        cache_tokens=rollout.cache_tokens and max(rollout.cache_tokens, max_tokens),
     )
 
 
 class Layout:
-    def __init__(self, config: Config, arch: Architecture, machines: Machines) -> None:
+    """The mesh's shape, the compute type, the kernels, and the sizes of the sampler and of the update's rows."""
+
+    def __init__(
+        self, config: Config, arch: Architecture, machines: Machines, objective: objectives.Objective | None = None
+    ) -> None:
+        """`objective` is by default the one that the config names."""
         self.config = config
         self.arch = arch
         self.machines = machines
@@ -80,7 +84,7 @@ class Layout:
             machines.devices, config.mesh.data, config.mesh.fsdp, config.mesh.tensor, arch.embed, machines.slices
         )
         self.dtype = compute_type(config, chip)
-        self.objective = objectives.make(**config.objective)
+        self.objective = objective or objectives.make(**config.objective)
         may_differ = self.dtype != jnp.float32 or bool(self.objective.tis_cap)
         self.recompute_old = may_differ if config.train.recompute_old == "auto" else config.train.recompute_old
         self._check_sizes()
@@ -122,37 +126,55 @@ class Layout:
             )
 
     def _update_sizes(self, critic: bool = False) -> tuple[Compute, Packer]:
-        """On an accelerator: the longest rows, and then the most of them without full recomputation, that fit."""
+        """How rows go through the policy, or through the critic, and how they are packed."""
         train = self.config.train
         rollout = self.config.rollout
         chip = self.machines.chip
         attention = backends.choose("train", train.attention, chip, self.arch.head_dim, self.dtype)
-        compute = Compute(self.dtype, attention)
-        tokens = train.microbatch_tokens or 512
+        compute, usual_tokens = self._on_accelerator(attention) if chip.memory else self._on_cpu(attention, critic)
+        packer = Packer(
+            rows=self.shape[0] * self.shape[1],
+            row_tokens=train.microbatch_tokens or usual_tokens,
+            max_prompt_tokens=rollout.max_prompt_tokens,
+            max_new_tokens=rollout.max_new_tokens,
+            attention=attention,
+            snug=compute.layerwise,
+        )
+        return self._with_remat(compute, packer.lengths), packer
+
+    def _on_cpu(self, attention: backends.Backend, critic: bool) -> tuple[Compute, int]:
+        """With the usual length of a row."""
         if sizes.takes_cpu_paths(self.arch, self.machines) and self.dtype == jnp.float32 and not critic:
-            compute = Compute(self.dtype, attention, "light", 2048, layerwise=True)
-            tokens = train.microbatch_tokens or 1536
+            return Compute(self.dtype, attention, short_remat="light", short_tokens=2048, layerwise=True), 1536
+        return Compute(self.dtype, attention), 512
 
-        def fitting(compute: Compute, lengths: Sequence[int]) -> list[int]:
-            return [n for n in lengths if self._update_bytes(compute, n) <= _FILL * (chip.memory or 0)]
+    def _on_accelerator(self, attention: backends.Backend) -> tuple[Compute, int]:
+        """With the usual length of a row: the longest that fits, if possible without full recomputation."""
+        remat = self.config.train.remat
+        compute = Compute(
+            self.dtype,
+            attention,
+            short_remat="light" if remat == "auto" else remat,
+            short_tokens=self.arch.max_positions * 16,  # all rows, until `_with_remat` knows their lengths
+            head_tokens=2048 if (self.machines.chip.memory or 0) > 40 * GIB else 512,
+        )
+        # Where a row costs its length squared, short answers are better off in short rows.
+        options = [2048, 4096, 8192, 16384] if attention.skips_blocks else [2048, 4096]
+        recomputing = dataclasses.replace(compute, short_remat="full")
+        return compute, max(self._fitting(compute, options) or self._fitting(recomputing, options) or [1024])
 
-        if chip.memory:
-            head_tokens = 2048 if chip.memory > 40 * GIB else 512
-            compute = Compute(self.dtype, attention, "light", self.arch.max_positions * 16, head_tokens)
-            if train.remat != "auto":
-                compute = dataclasses.replace(compute, short_remat=train.remat)
-            # Where a row costs its length squared, short answers are better off in short rows.
-            options = [2048, 4096, 8192, 16384] if attention.skips_blocks else [2048, 4096]
-            full = dataclasses.replace(compute, short_remat="full")
-            tokens = train.microbatch_tokens or max(fitting(compute, options) or fitting(full, options) or [1024])
-        rows = self.shape[0] * self.shape[1]
-        limits = (rollout.max_prompt_tokens, rollout.max_new_tokens)
-        packer = Packer(rows, tokens, *limits, attention, snug=compute.layerwise)
-        if train.remat != "auto":
-            return dataclasses.replace(compute, short_remat=train.remat, short_tokens=packer.lengths[-1]), packer
-        if chip.memory:
-            compute = dataclasses.replace(compute, short_tokens=max(fitting(compute, packer.lengths), default=0))
-        return compute, packer
+    def _with_remat(self, compute: Compute, lengths: Sequence[int]) -> Compute:
+        """Settles up to which of these row lengths the backward pass recomputes less than everything."""
+        remat = self.config.train.remat
+        if remat != "auto":
+            return dataclasses.replace(compute, short_remat=remat, short_tokens=lengths[-1])
+        if self.machines.chip.memory:
+            return dataclasses.replace(compute, short_tokens=max(self._fitting(compute, lengths), default=0))
+        return compute
+
+    def _fitting(self, compute: Compute, lengths: Sequence[int]) -> list[int]:
+        room = _FILL * (self.machines.chip.memory or 0)
+        return [length for length in lengths if self._update_bytes(compute, length) <= room]
 
     def _update_bytes(self, compute: Compute, length: int) -> int:
         return self.resident + sum(self.memory.update(compute, length).values())
@@ -193,30 +215,23 @@ class Layout:
     def sampler(self, mesh: Mesh, sampling: Sampling) -> Sampler:
         return Sampler(self.arch, mesh, self.dtype, sampling, self.sizes, self.decoding)
 
-    def updater(self, mesh: Mesh, sampling: Sampling) -> Updater:
-        """It has no reference policy yet."""
+    def learner(self, mesh: Mesh, sampling: Sampling) -> Learner:
         train = self.config.train
-        objective = self.objective
-        place = (self.arch, mesh)
-        if self.compute.layerwise:
-            passes: Passes = Layerwise(*place, self.compute, sampling.distribution)
-        else:
-            passes = Passes(*place, self.compute, functools.partial(read_scores, sampling.distribution, self.compute))
+        passes = policy_passes(self.arch, mesh, self.compute, sampling.distribution)
+        gradient = Gradient(self.objective, passes, self.packer)
+        optimizer = optimizer_for(self.arch, mesh, train.weight_decay, train.grad_clip)
         critic = None
-        if objective.needs_critic:
+        if self.objective.needs_critic:
             compute, packer = self._update_sizes(critic=True)
-            critic = Critic(*place, compute, packer, train, self.config.objective["value_clip"])
-        optimizer = Optimizer(*place, train.weight_decay, train.grad_clip)
-        return Updater(train, Gradient(objective, passes, self.packer), optimizer, self.recompute_old, None, critic)
+            critic = Critic(self.arch, mesh, compute, packer, train, self.config.objective["value_clip"])
+        return Learner(self.config, gradient, optimizer, critic, self.recompute_old)
 
     def blank_minibatch(self, problems: int) -> objectives.Batch:
         """One with the shapes and fields that the objective will get, for a training set of this size."""
         rollout = self.config.rollout
         objective = self.objective
-        tokens = np.zeros(1, np.int32)
-        answers = [Answer(tokens, tokens, tokens, tokens > 0, True)] * rollout.group_size
-        group = Group(0, tokens, answers, np.zeros(rollout.group_size, np.float32), np.ones(rollout.group_size, int))
-        batch = to_batch([group] * self.config.train.minibatch_prompts, rollout.max_new_tokens, False)
+        groups = [batches.placeholder(1, [1] * rollout.group_size)] * self.config.train.minibatch_prompts
+        batch = batches.to_batch(groups, rollout.max_new_tokens, mask_truncated=False)
         return batch.replace(
             ref_logp=batch.old_logp if objective.needs_reference else None,
             values=batch.old_logp if objective.needs_critic else None,

@@ -20,8 +20,8 @@ def trace(layout: Layout, devices: Sequence[jax.Device]) -> dict[str, Program]:
     rollout = layout.config.rollout
     sampling = Sampling(layout.arch.vocab, (0,), rollout.temperature, rollout.top_p, rollout.top_k)
     sampler = layout.sampler(mesh, sampling)
-    updater = layout.updater(mesh, sampling)
-    batch = jax.eval_shape(updater.gradient.prepare, layout.blank_minibatch(problems=1))
+    learner = layout.learner(mesh, sampling)
+    batch = jax.eval_shape(learner.gradient.prepare, layout.blank_minibatch(problems=1))
     resident = layout.memory.resident()
 
     def program(traced: jax.stages.Traced, resident_arguments: int = 0) -> Program:
@@ -30,8 +30,8 @@ def trace(layout: Layout, devices: Sequence[jax.Device]) -> dict[str, Program]:
     programs = {"weight copy": program(sampler.replicas.trace(), resident["weights"])}
     programs |= {name: program(traced) for name, traced in sampler.trace().items()}
     for length in sorted({layout.fullest_row, layout.packer.lengths[-1]}):
-        programs[f"update, {length} tokens"] = program(updater.gradient.trace(length, batch), resident["weights"])
-    if updater.critic:
-        programs["critic's update"] = program(updater.critic.trace(layout.fullest_row, batch), resident["critic"] // 3)
-    programs["optimizer"] = program(updater.optimizer.trace(), resident["optimizer"] * 3 // 2)
+        programs[f"update, {length} tokens"] = program(learner.gradient.trace(length, batch), resident["weights"])
+    if learner.critic:
+        programs["critic's update"] = program(learner.critic.trace(layout.fullest_row, batch), resident["critic"] // 3)
+    programs["optimizer"] = program(learner.optimizer.trace(), resident["optimizer"] * 3 // 2)
     return programs

@@ -11,7 +11,7 @@ import numpy as np
 from ripo_jax.config import Config
 from ripo_jax.core.errors import UserError
 from ripo_jax.models import costs
-from ripo_jax.planning.layout import Layout, evaluation_sizes
+from ripo_jax.planning.layout import Layout, sizes_beside
 from ripo_jax.sampler.sizes import Sizes, token_bytes
 from ripo_jax.tasks import prompts as prompt_sources
 from ripo_jax.tasks import sources
@@ -66,8 +66,9 @@ def _problems(config: Config, name: str) -> int | None:
 def _evaluation(layout: Layout, problems: int, prompt: int, median: int) -> float:
     config = layout.config
     limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
-    sizes = evaluation_sizes(
-        config, layout.arch, layout.machines, layout.dtype, layout.resident, problems, prompt + limit
+    count = problems * config.eval.samples
+    sizes = sizes_beside(
+        config.rollout, layout.arch, layout.machines, layout.dtype, layout.resident, count, prompt + limit
     )
     answers = costs.long_tailed((problems, config.eval.samples), median, limit)
     return _sampling(layout, sizes, np.full(problems, prompt), answers)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-Status = Literal["graded", "no_answer", "timeout", "error", "left_out", "outage"]
+from ripo_jax.core.status import Status
+
 FAILED = ("timeout", "error", "outage")
 WRONG = ("no_answer", "timeout", "error")  # the reward gave these no number, and they count as wrong
 ABSENT = ("left_out", "outage")  # these count nowhere

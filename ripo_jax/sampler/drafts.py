@@ -1,37 +1,35 @@
-"""Answers in progress."""
+"""Answers in progress, as the sampler holds them."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
-from ripo_jax.core.episodes import Answer
+from ripo_jax.core.episodes import Episode
 
 
 @dataclasses.dataclass(eq=False)
 class Prompt:
+    """The tokens that some drafts begin with, and the pages of the cache that they share."""
+
     tokens: list[int]
     pages: list[int] | None = None  # hold tokens[:-1]; None while they are not cached
 
 
 @dataclasses.dataclass(eq=False)
 class Draft:
-    """The fields that it shares with `Answer` mean the same."""
+    """One answer's tokens so far, and its pages. The fields that it shares with `Episode` mean the same."""
 
     prompt: Prompt
     sample: int  # it decides the random draws
-    limit: int
+    limit: int  # the most tokens that it may get
     number: int = 0  # its place among the answers that were asked for
     tokens: list[int] = dataclasses.field(default_factory=list)
     logp: list[float] = dataclasses.field(default_factory=list)
     entropy: list[float] = dataclasses.field(default_factory=list)
-    sampled: list[bool] = dataclasses.field(default_factory=list)
     finished: bool = False
-    turns: tuple[int, ...] = ()
-    failed_calls: int = 0
-    carried: int = 0
     shared: list[int] = dataclasses.field(default_factory=list)  # the prompt's full pages
-    own: list[int] = dataclasses.field(default_factory=list)
+    own: list[int] = dataclasses.field(default_factory=list)  # the pages that follow those
 
     @property
     def position(self) -> int:
@@ -42,26 +40,23 @@ class Draft:
     def pages(self) -> list[int]:
         return self.shared + self.own
 
-    def append(self, tokens: list[int], logp: list[float], entropy: list[float], sampled: list[bool]) -> None:
+    def append(self, tokens: list[int], logp: list[float], entropy: list[float]) -> None:
         self.tokens += tokens
         self.logp += logp
         self.entropy += entropy
-        self.sampled += sampled
 
     def cut(self, length: int) -> None:
-        del self.tokens[length:], self.logp[length:], self.entropy[length:], self.sampled[length:]
+        del self.tokens[length:], self.logp[length:], self.entropy[length:]
 
-    def continue_from(self, start: Answer) -> None:
-        self.append(*(x.tolist() for x in (start.tokens, start.logp, start.entropy, start.sampled)))
-        self.turns = start.turns
-        self.failed_calls = start.failed_calls
-        self.carried = start.carried
-
-    def answer(self) -> Answer:
-        tokens = np.array(self.tokens, np.int32)
-        sampled = np.array(self.sampled, bool)
-        logp, entropy = np.array([self.logp, self.entropy], np.float32)
-        return Answer(tokens, logp, entropy, sampled, self.finished, self.turns, self.failed_calls, self.carried)
+    def episode(self) -> Episode:
+        """Its tokens as arrays, with no reward yet."""
+        return Episode(
+            tokens=np.array(self.tokens, np.int32),
+            logp=np.array(self.logp, np.float32),
+            entropy=np.array(self.entropy, np.float32),
+            mask=np.ones(len(self.tokens), bool),
+            finished=self.finished,
+        )
 
 
 def blank(

@@ -1,27 +1,27 @@
 """Runs the schedulers' plans on the devices."""
 
 import collections
-import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from ripo_jax.cluster import hosts, sharding
 from ripo_jax.core import watchdog
-from ripo_jax.core.episodes import Answer
+from ripo_jax.core.episodes import Episode
+from ripo_jax.core.reuse import reused
 from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.attention import Cache, spread_kv_heads
 from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.rollout.turns import OneTurn, Status
 from ripo_jax.sampler import drafts, programs
 from ripo_jax.sampler.drafts import Draft
+from ripo_jax.sampler.ending import Ending, Fate
 from ripo_jax.sampler.replicas import Replicas
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.sampler.scheduler import Plan, Scheduler, pages_for
@@ -32,6 +32,11 @@ _GPU_OPTIONS = {
     "xla_gpu_dot_merger_threshold_mb": 0,  # merging products would join their weights anew for every token
     "xla_gpu_enable_triton_gemm": False,  # with few rows cuBLAS is faster, and needs no tuning
 }
+
+
+Stream = Generator[list[Draft], None, None]  # after each dispatch, the answers that it ended
+
+_replicas = reused(Replicas)
 
 
 class _Demand(NamedTuple):
@@ -63,7 +68,7 @@ class Sampler:
     ) -> None:
         self._sampling = sampling
         self.sizes = sizes
-        self.replicas = Replicas(arch, mesh, dtype, sizes.tensor, sizes.unrolled)
+        self.replicas = _replicas(arch, mesh, dtype, sizes.tensor, sizes.unrolled)
         self._mesh = self.replicas.mesh
         self.slots = len(self.replicas) * sizes.slots
         self._table_width = PAGES_PER_BLOCK * pages_for(sizes.max_tokens, PAGES_PER_BLOCK * sizes.page_size)
@@ -72,11 +77,11 @@ class Sampler:
         kv_heads = spread_kv_heads(arch.heads, arch.kv_heads, sizes.tensor)
         shape = (len(self.replicas), kv_heads, arch.layers, sizes.pages, sizes.page_size, arch.head_dim)
         placed = sharding.named(self._mesh, ("rows", "heads", None, None, None, None), shape)
-        self._new_cache = jax.jit(lambda: Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)), out_shardings=placed)
         self._by_replica = sharding.named(self._mesh, ("rows",), shape[:1])
-        self._prefill = _per_replica(programs.prefill, placed)
-        self._copy_pages = _per_replica(programs.copy_pages, placed)
-        self._decode = _per_replica(functools.partial(programs.decode, sampling, sizes.horizon, attention), placed)
+        self._new_cache = _cache_maker(shape, dtype, placed)
+        self._prefill = _per_replica(placed, programs.prefill)
+        self._copy_pages = _per_replica(placed, programs.copy_pages)
+        self._decode = _per_replica(placed, programs.decode, sampling, sizes.horizon, attention)
 
     def generate(
         self,
@@ -85,16 +90,14 @@ class Sampler:
         group_size: int,
         max_new_tokens: int | np.ndarray,
         key: jax.Array,
-    ) -> list[list[Answer]]:
+    ) -> list[list[Episode]]:
         """`group_size` answers to each prompt, all drawn by this host. There is one limit, or one for each answer."""
         lists = drafts.blank(prompts, group_size, max_new_tokens, self.sizes.slots)
-        stream = self.stream(model, lists, key, OneTurn(self._sampling.stop_ids))
-        answers = {draft.number: draft.answer() for ended in stream for draft in ended}
+        stream = self.stream(model, lists, key, Ending(self._sampling.stop_ids))
+        answers = {draft.number: draft.episode() for ended in stream for draft in ended}
         return [[answers[q * group_size + g] for g in range(group_size)] for q in range(len(prompts))]
 
-    def stream(
-        self, model: Transformer, lists: list[list[Draft]], key: jax.Array, turns: OneTurn
-    ) -> Generator[list[Draft], None, None]:
+    def stream(self, model: Transformer, lists: list[list[Draft]], key: jax.Array, ending: Ending) -> Stream:
         """Completes this host's drafts in place. After each dispatch it yields those that have ended.
 
         Every host must read its stream equally far. The copy of the weights and the cache last only as long as it does.
@@ -119,13 +122,15 @@ class Sampler:
             if demand.running:
                 with jax.set_mesh(self._mesh):
                     cache = self._run_prefill(model, cache, plans, demand.pieces)
-                    cache = self._run_copies(cache, plans) if demand.copies else cache
+                    if demand.copies:
+                        cache = self._run_copies(cache, plans)
                     cache, drawn = self._run_decode(model, cache, key, schedulers, demand)
                 for r, scheduler in schedulers.items():
-                    ended += _settle(scheduler, _record(scheduler, programs.Drawn(*(x[r] for x in drawn)), turns))
-            replies = turns.replies(wait=not demand.running)
+                    own_drawn = programs.Drawn(*(x[r] for x in drawn))
+                    ended += _settle(scheduler, _record(scheduler, own_drawn, ending))
+            unparked = ending.unparked(wait=not demand.running)
             for scheduler in schedulers.values():
-                ended += _settle(scheduler, [reply for reply in replies if reply[0] in scheduler.parked])
+                ended += _settle(scheduler, [(draft, fate) for draft, fate in unparked if draft in scheduler.parked])
             self.counts["pauses"] = sum(scheduler.pauses for scheduler in schedulers.values())
             yield ended
 
@@ -197,24 +202,24 @@ class Sampler:
         return [np.zeros((len(self.replicas), rows, *shape), np.int32) for shape in shapes]
 
 
-def _record(scheduler: Scheduler, drawn: programs.Drawn, turns: OneTurn) -> list[tuple[Draft, Status]]:
+def _record(scheduler: Scheduler, drawn: programs.Drawn, ending: Ending) -> list[tuple[Draft, Fate]]:
     """Appends what one replica drew to its answers."""
     for b, draft in enumerate(scheduler.running):
         tokens, logp, entropy = (x[: drawn.length[b], b].tolist() for x in drawn[1:])
-        draft.append(tokens, logp, entropy, [True] * len(tokens))
-    return [(draft, turns.advance(draft, int(drawn.length[b]))) for b, draft in enumerate(scheduler.running)]
+        draft.append(tokens, logp, entropy)
+    return [(draft, ending.advance(draft, int(drawn.length[b]))) for b, draft in enumerate(scheduler.running)]
 
 
-def _settle(scheduler: Scheduler, changes: list[tuple[Draft, Status]]) -> list[Draft]:
+def _settle(scheduler: Scheduler, fates: list[tuple[Draft, Fate]]) -> list[Draft]:
     """Tells the scheduler, and returns the answers that ended."""
-    for draft, status in changes:
-        if status == "ended":
+    for draft, fate in fates:
+        if fate == "ended":
             scheduler.release(draft)
-        elif status == "parked":
+        elif fate == "parked":
             scheduler.park(draft)
         elif draft in scheduler.parked:
             scheduler.resume(draft)
-    return [draft for draft, status in changes if status == "ended"]
+    return [draft for draft, fate in fates if fate == "ended"]
 
 
 def _agree(schedulers: dict[int, Scheduler], plans: dict[int, Plan]) -> _Demand:
@@ -229,13 +234,20 @@ def _smallest(sizes: list[int], needed: int) -> int:
     return next(size for size in sizes if size >= needed)
 
 
-def _per_replica(program: Callable[[Any, Cache, Any], tuple[Cache, Any]], cache: Any) -> Any:
-    """Jits `program(shared, cache, inputs)` so that each replica runs it on its own slice of the last two."""
+@reused
+def _cache_maker(shape: tuple[int, ...], dtype: DTypeLike, placed: NamedSharding) -> Any:
+    return jax.jit(lambda: Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)), out_shardings=placed)
 
-    def on_slice(shared: Any, *own: Any) -> Any:
-        return jax.tree.map(lambda x: x[None], program(shared, *jax.tree.map(lambda x: x[0], own)))
 
-    on_slice.__name__ = getattr(program, "func", program).__name__  # for profiles and compilation logs
+@reused
+def _per_replica(cache: Any, program: Callable[..., tuple[Cache, Any]], *settings: Any) -> Any:
+    """Jits `program(*settings, shared, cache, inputs)` so that each replica runs it on its slice of the last two."""
+
+    def on_slice(shared: Any, *sliced: Any) -> Any:
+        own = jax.tree.map(lambda x: x[0], sliced)
+        return jax.tree.map(lambda x: x[None], program(*settings, shared, *own))
+
+    on_slice.__name__ = program.__name__  # for profiles and compilation logs
     rows = PartitionSpec(sharding.RULES["rows"])
     mapped = jax.shard_map(
         on_slice,

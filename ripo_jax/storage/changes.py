@@ -53,7 +53,7 @@ def refusal(part: str, record: Record, now: Record, run: object) -> UserError:
 
 
 def up_to(step: int, record: Record, now: Record, reread: bool) -> list[Change]:
-    """The changes of a run that goes on after `step` with what `now` says. `reread` is `Setup.is_reread`."""
+    """The changes of a run that goes on after `step` with what `now` says. `reread` is `facts.is_reread`."""
     parts = edited(record, now)
     task = record.get("config", {}).get("task", {})
     if record.get("reward_source") and task.get("require_think") and "reward_imports" not in record:

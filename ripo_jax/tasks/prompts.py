@@ -5,12 +5,13 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from ripo_jax.config import Config, Task
+from ripo_jax.core.episodes import Group
 from ripo_jax.core.errors import UserError
 from ripo_jax.core.problem import Problem
 from ripo_jax.models.tokenizer import Tokenizer
@@ -21,61 +22,39 @@ _log = logging.getLogger(__name__)
 _CHAT_FORMAT = re.compile(r"\s*(?:<s>|<bos>)?(?:<[|｜][^<>]{1,40}[|｜]>|<start_of_turn>|\[INST\])")
 
 
-class Prompt(NamedTuple):
-    number: int
-    problem: Problem
-    text: str  # as the model sees it
-    tokens: np.ndarray
-
-
 def row_format(task: Task, tokenizer: Tokenizer | None = None, trusted: bool = False) -> sources.RowFormat:
     found = sources.RowFormat(task.answer_format, task.instruction, task.prompt_column, task.answer_column, task.reward)
     return dataclasses.replace(found, is_templated=tokenizer.is_templated, trusted=trusted) if tokenizer else found
 
 
 class Prompts:
-    def __init__(
-        self,
-        name: str,
-        tokenizer: Tokenizer,
-        config: Config,
-        limit: int,
-        source: sources.Source | None = None,
-        data_sets: DataSets | None = None,
-        trusted: bool = False,
-    ) -> None:
-        """Reads the source `name`, unless it is given. Prompts of more than `limit` tokens are dropped and counted.
+    """A source's problems, each as a `Group` that has no episodes yet."""
 
-        `trusted` is as in `sources.RowFormat`.
-        """
-        self.name = name
+    def __init__(self, name: str, source: sources.Source, tokenizer: Tokenizer, config: Config, limit: int) -> None:
+        """Prompts of more than `limit` tokens are dropped and counted."""
         task = config.task
-        if source is None:
-            _log.info("Reading %s.", name)
-            source = sources.load(name, row_format(task, tokenizer, trusted), data_sets)
-            _report_flaws(name, source)
-        self._seed = config.seed
-        self._own_reward = row_format(task).own_reward
-        self._instruction = task.instruction
+        self.name = name
+        self._config = config
+        self._groups: list[Group] = []
         texts = []
-        encoded = []
+        lengths = []
         for problem in source.problems:
             text, ids = tokenizer.prompt(problem.messages, task.system_prompt, problem.template_arguments)
             texts.append(text)
-            encoded.append(np.array(ids, np.int32))
+            lengths.append(len(ids))
+            if len(ids) <= limit:
+                self._groups.append(Group(problem, len(self._groups), np.array(ids, np.int32), text))
         _report_templated(name, source.problems, texts)
-        fitting = [row for row in zip(source.problems, texts, encoded, strict=True) if len(row[2]) <= limit]
-        self._prompts = [Prompt(number, *row) for number, row in enumerate(fitting)]
-        if not self._prompts:
+        if not self._groups:
             raise UserError(
                 f"Every prompt of {name} is longer than rollout.max_prompt_tokens, or the context, allows: {limit}. "
-                f"The shortest has {min(map(len, encoded))} tokens."
+                f"The shortest has {min(lengths)} tokens."
             )
         self.counts = {
-            "problems": len(self._prompts),
+            "problems": len(self._groups),
             "duplicates": source.duplicates,
             "unanswered": source.unanswered,
-            "overlong": len(encoded) - len(self._prompts),
+            "overlong": len(lengths) - len(self._groups),
         }
         _log.info(
             "%s: %d problems. Dropped: %d duplicates, %d with no answer, %d over %d tokens.",
@@ -85,29 +64,51 @@ class Prompts:
             _log.warning(warning)
 
     def __len__(self) -> int:
-        return len(self._prompts)
+        return len(self._groups)
 
-    def __getitem__(self, number: int) -> Prompt:
-        return self._prompts[number]
+    def __getitem__(self, number: int) -> Group:
+        return self._groups[number]
 
-    def __iter__(self) -> Iterator[Prompt]:
-        return iter(self._prompts)
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups)
 
-    def shared_with(self, other: "Prompts") -> list[Prompt]:
+    def shared_with(self, other: "Prompts") -> list[Group]:
         """Those whose problem `other` has too, under whatever instruction and white space."""
-        ours, theirs = ([prompt.problem for prompt in prompts] for prompts in (self, other))
-        return [self._prompts[i] for i in overlap.shared(ours, theirs, self._instruction)]
+        ours = [group.problem for group in self]
+        theirs = [group.problem for group in other]
+        return [self._groups[i] for i in overlap.shared(ours, theirs, self._config.task.instruction)]
 
     def fingerprint(self) -> str:
-        return fingerprint(((prompt.tokens.tolist(), prompt.problem) for prompt in self), self._own_reward)
+        return fingerprint(((group.prompt.tolist(), group.problem) for group in self), self._config.grading.is_own)
 
-    def take(self, position: int, count: int) -> list[Prompt]:
-        """`count` prompts from `position` on, in an endless stream that has each once an epoch, freshly shuffled."""
-        size = len(self._prompts)
+    def take(self, position: int, count: int) -> list[Group]:
+        """`count` groups from `position` on, in an endless stream that has each once an epoch, freshly shuffled."""
+        size = len(self._groups)
         count = max(count, 0)
         epochs = range(position // size, (position + count) // size + 1)
-        order = np.concatenate([np.random.default_rng([self._seed, epoch]).permutation(size) for epoch in epochs])
-        return [self._prompts[i] for i in order[position % size :][:count]]
+        orders = [np.random.default_rng([self._config.seed, epoch]).permutation(size) for epoch in epochs]
+        return [self._groups[i] for i in np.concatenate(orders)[position % size :][:count]]
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptReader:
+    """Reads the sources of one run."""
+
+    config: Config
+    tokenizer: Tokenizer
+    data_sets: DataSets
+    trusted: bool = False  # as in `sources.RowFormat`
+    given: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # rows in memory, by their source's name
+
+    def read(self, name: str, limit: int) -> Prompts:
+        _log.info("Reading %s.", name)
+        how = row_format(self.config.task, self.tokenizer, self.trusted)
+        if name in self.given:
+            source = sources.from_rows(name, self.given[name], how)
+        else:
+            source = sources.load(name, how, self.data_sets)
+        _report_flaws(name, source)
+        return Prompts(name, source, self.tokenizer, self.config, limit)
 
 
 def fingerprint(prompts: Iterable[tuple[list[int], Problem]], own_reward: bool) -> str:

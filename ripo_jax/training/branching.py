@@ -1,15 +1,15 @@
 """Starts a run from another run's checkpoint, under changed settings."""
 
-import dataclasses
 import logging
 from typing import Any
 
 from ripo_jax import config as configs
 from ripo_jax import storage
 from ripo_jax.core.errors import UserError
+from ripo_jax.rollout.progress import Progress
 from ripo_jax.storage import records
+from ripo_jax.tasks.prompts import Prompts
 from ripo_jax.training import checkpoints
-from ripo_jax.training.state import Progress
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def parse(text: str) -> tuple[str, int]:
 
 
 class Parent:
-    """A branch takes the weights, the optimizer, the step's number and the results so far."""
+    """The run that a branch starts from. It gives the weights, the optimizer, the step and the results so far."""
 
     def __init__(self, run: str, step: int, config: configs.Config, accept_changes: bool) -> None:
         path = storage.path(run)
@@ -50,11 +50,11 @@ class Parent:
         differences = configs.differences(configs.stored(self.record["config"]), config).values()
         _log.info("Branching from step %d of %s: %s.", step, run, "; ".join(differences) or "no changes")
 
-    def progress(self, facts: dict[str, Any]) -> Progress:
+    def progress(self, facts: dict[str, Any], prompts: Prompts) -> Progress:
         """Other problems are taken from their beginning. So are carried answers that would now be drawn otherwise."""
-        progress = dataclasses.replace(self.checkpoint.progress(), bad_updates=0)
         if not self._same(facts, "data_fingerprint"):
-            return dataclasses.replace(progress, position=0, carried=())
+            return Progress(self.checkpoint.step)
+        progress = self.checkpoint.progress(prompts)
         if all(key.startswith(("objective.", "train.")) for key in self._changes):
             return progress
         return progress.starting_carried_anew()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,11 +15,14 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from ripo_jax import storage
+from ripo_jax.core.episodes import Group
 from ripo_jax.core.errors import UserError
-from ripo_jax.rollout import carrying
+from ripo_jax.learner.optimizer import Optimizer
+from ripo_jax.models.transformer import Weights
+from ripo_jax.rollout.progress import Progress
 from ripo_jax.storage import changes
-from ripo_jax.training import checksums, orbax_errors
-from ripo_jax.training.state import Progress
+from ripo_jax.tasks.prompts import Prompts
+from ripo_jax.training import checksums, orbax_errors, stored_groups
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -38,24 +42,34 @@ class Checkpoint:
         self.path = path
         self.step = int(path.name)
 
-    def progress(self) -> Progress:
+    def progress(self, prompts: Prompts | None) -> Progress:
+        """`prompts` are the problems that the run had. Without them its carried groups are dropped."""
         with self._explained():
             record = self._progress_record()
-            entries = record.pop("carried", [])
-            like = carrying.stored_like(entries)
-            return Progress(
-                **record, carried=carrying.from_stored(entries, self._item("carried", like) if like else {})
-            )
+            carried: tuple[Group, ...] = ()
+            if prompts is not None:
+                entries = record.get("carried", [])
+                like = stored_groups.stored_like(entries)
+                carried = stored_groups.from_stored(entries, self._item("carried", like) if like else {}, prompts)
+            return Progress(record["step"], record["position"], carried)
+
+    def bad_updates(self) -> int:
+        with self._explained():
+            return self._progress_record()["bad_updates"]
 
     def has(self, item: str) -> bool:
         with self._explained():
             return item in self._checksums or storage.exists(self.path / item)
 
-    def learner(self, prefix: str, like: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The trained weights, the two moments and the count, shaped and sharded as in `like`."""
+    def trained(self, prefix: str, optimizer: Optimizer) -> tuple[Weights, Any]:
+        """The weights that learn and optax's state, sharded for `optimizer`. `prefix` is empty for the policy's."""
+        like = optimizer.abstract_state
         with self._explained():
-            optimizer = self._item(f"{prefix}optimizer", dict(zip(("mu", "nu", "count"), like[1:], strict=True)))
-            return self._item(f"{prefix}weights", like[0]), optimizer["mu"], optimizer["nu"], optimizer["count"]
+            stored = self._item(f"{prefix}optimizer", by_field(like))
+            state = jax.tree.map_with_path(
+                lambda path, _: functools.reduce(operator.getitem, _keys(path), stored), like
+            )
+            return self._item(f"{prefix}weights", optimizer.abstract_weights), state
 
     def objective(self, like: Any) -> Any:
         with self._explained():
@@ -99,7 +113,7 @@ class Checkpoint:
 
     def _progress_record(self) -> dict[str, Any]:
         record = self._json("progress")
-        if record.pop("format_version") > FORMAT_VERSION:
+        if record["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.path} was written by a newer ripo_jax. Upgrade to open it.")
         if record["step"] != self.step:
             raise UserError(f"{self.path} holds step {record['step']}. Give the folder that name.")
@@ -183,6 +197,23 @@ def find(run: epath.Path, step: int | None = None) -> Checkpoint:
     with checkpoint._explained():
         checkpoint._progress_record()
     return checkpoint
+
+
+def by_field(optimizer_state: Any) -> dict[str, Any]:
+    """optax's state as it is stored: under its fields' names, as in mu/embedding, whatever their place in its chain."""
+    stored: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(optimizer_state):
+        *outer, last = _keys(path)
+        place = functools.reduce(lambda inner, key: inner.setdefault(key, {}), outer, stored)
+        if last in place:
+            raise ValueError(f"Two parts of the optimizer's state have the name {'/'.join(_keys(path))}.")
+        place[last] = leaf
+    return stored
+
+
+def _keys(path: Any) -> list[str]:
+    named = [key for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
+    return [jax.tree_util.keystr((key,), simple=True) for key in named]
 
 
 def flat(tree: Any) -> dict[str, np.ndarray]:

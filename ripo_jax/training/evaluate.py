@@ -17,14 +17,14 @@ from ripo_jax.cluster import hosts
 from ripo_jax.core.errors import UserError
 from ripo_jax.core.stopping import Stop
 from ripo_jax.environments import environment
-from ripo_jax.evaluation import evaluator
 from ripo_jax.evaluation.benchmarks import Benchmarks
+from ripo_jax.evaluation.evaluator import Evaluator
 from ripo_jax.models import identity, weights
-from ripo_jax.rollout.attempts import Attempter
+from ripo_jax.planning import placed_model
 from ripo_jax.storage import changes, records
 from ripo_jax.storage.hub import DataSets, ModelFiles
-from ripo_jax.training import checkpoints, superseding
-from ripo_jax.training.saved import SavedModel
+from ripo_jax.tasks.prompts import PromptReader
+from ripo_jax.training import checkpoints, loading, superseding
 
 _log = logging.getLogger(__name__)
 
@@ -55,33 +55,26 @@ def evaluate(
             outside = stack.enter_context(environment.opened(config))
             if _has_trained(record) and not accept_changes:
                 _refuse_edits(config, record, outside, run)
-            saved = SavedModel(config, _model_files(config, record), devices)
-            files = saved.files
-            arch = saved.arch
-            tokenizer = saved.tokenizer
+            model = placed_model.for_sampling(config, _model_files(config, record), devices)
             data_sets = DataSets(_revisions(record, run))
-            trusted = changes.began_under_first_rules(record)
-            benchmarks = Benchmarks(
-                config, tokenizer, arch.max_positions, files.stamp(), outside.settings, data_sets, trusted
-            )
-            sampler = evaluator.sampler(config, benchmarks, tokenizer, arch, saved.mesh, saved.dtype, saved.resident)
+            reader = PromptReader(config, model.tokenizer, data_sets, changes.began_under_first_rules(record))
+            benchmarks = Benchmarks(config.task.eval_sources, reader, model, outside.settings)
+            evaluator = Evaluator(benchmarks, model, outside, stop, run)
             outside.grader.wait_until_ready()
         hosts.agree(benchmarks.fingerprints | outside.settings)
         if not _has_trained(record):
             with hosts.together():
-                weights.verify(files, arch)
-            _write_record(config, run, record, files, data_sets)
-        attempt = Attempter(sampler, tokenizer, outside, stop, benchmarks.max_new_tokens)
-        measure = evaluator.Evaluator(config, benchmarks, attempt, run)
-        measure.catch_up(step)
-        if measure.missing(step):
-            model = saved.load(run, step)
+                weights.verify(model.files, model.arch)
+            _write_record(config, run, record, model.files, data_sets)
+        evaluator.catch_up(step)
+        if evaluator.missing(step):
+            loaded = loading.for_sampling(model, run, step)
             with stop.listening():
-                measure.evaluate(model, step)
+                evaluator.evaluate(loaded, step)
                 hosts.gather(stop.poll)
         else:
             _log.info("Step %d has been evaluated in this way already.", step)
-        return sorted(measure.results(step), key=lambda row: config.task.eval_sources.index(row["source"]))
+        return evaluator.results(step)
 
 
 @hosts.on_leader

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a Hugging Face folder, one weight at a time and without any accelerator."""
+"""Writes a trained model as a Hugging Face folder, one weight at a time and without any accelerator."""
 
 import contextlib
 import dataclasses
@@ -22,9 +22,12 @@ from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.tokenizer import TOOL_TEMPLATE, Tokenizer
 from ripo_jax.planning.layout import architecture
 from ripo_jax.storage import locks, records
+from ripo_jax.storage.hub import ModelFiles
 from ripo_jax.training import checkpoints
 
 _log = logging.getLogger(__name__)
+Trained = Callable[[str], np.ndarray]  # a weight that learns, by its name
+
 SHARD_BYTES = 2 * 10**9
 _UNFINISHED = "export.unfinished"
 _COPIED = (
@@ -42,15 +45,24 @@ def export(
 ) -> int:
     """Exports a step, by default the newest, and returns its number. `model` says where `model.path` is now."""
     run = storage.path(workdir)
-    folder = storage.path(out)
     record = records.read_record(run)
     saved = checkpoints.find(run, step)
+    folder = storage.path(out)
+    with storage.explained(folder):
+        _leftovers(folder)  # before the model's files are fetched
+    write(folder, configs.stored(record["config"]), identity.of_run(record, model), saved.weight, dtype)
+    return saved.step
+
+
+def write(out: str | os.PathLike[str], config: configs.Config, files: ModelFiles, trained: Trained, dtype: str) -> None:
+    """Writes the model of `files`, with the weights that `trained` gives."""
+    if dtype not in ("float32", "bfloat16"):
+        raise UserError(f"dtype must be float32 or bfloat16, not {dtype!r}.")
+    folder = storage.path(out)
     with storage.explained(folder):
         _leftovers(folder)
-    files = identity.of_run(record, model)
     settings = files.json("config.json", required=True)
     tokenizer = Tokenizer(files)
-    config = configs.stored(record["config"])
     arch = architecture(config, settings)
 
     with contextlib.ExitStack() as stack:
@@ -60,7 +72,7 @@ def export(
         for name in _leftovers(folder):
             (folder / name).unlink()
         storage.replace(folder / _UNFINISHED, "")
-        _write_weights(folder, arch, jnp.dtype(dtype), lambda name: _tensors(arch, name, saved, base))
+        _write_weights(folder, arch, jnp.dtype(dtype), lambda name: _tensors(arch, name, trained, base))
         for name in _COPIED:
             if source := files.find(name):
                 (folder / name).write_bytes(source.read_bytes())
@@ -73,7 +85,6 @@ def export(
         _write_json(folder / "generation_config.json", generation)
         _write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
         (folder / _UNFINISHED).unlink()
-    return saved.step
 
 
 def _generation(config: configs.Config, original: dict[str, Any], stop_ids: tuple[int, ...]) -> dict[str, Any]:
@@ -97,22 +108,20 @@ def _leftovers(folder: epath.Path) -> list[str]:
     """The weights that an interrupted export left. Any other folder that holds something is refused."""
     present = set(storage.names(folder)) - locks.FILES
     if present and _UNFINISHED not in present:
-        raise UserError(f"--out={folder} is not empty. Choose a new folder.")
+        raise UserError(f"{folder} is not empty. Export to a new folder.")
     return [name for name in present if name.startswith("model") and ".safetensors" in name]
 
 
-def _tensors(
-    arch: Architecture, name: str, saved: checkpoints.Checkpoint, base: dict[str, Any]
-) -> Iterator[np.ndarray]:
+def _tensors(arch: Architecture, name: str, trained: Trained, base: dict[str, Any]) -> Iterator[np.ndarray]:
     """A weight's float32 tensors, in the order of its sources, with any adapter merged."""
     table = weights.table(arch)
     if not arch.lora_rank:
-        whole = saved.weight(name)
+        whole = trained(name)
         if whole.shape != table[name].shape:
             raise UserError(f"The checkpoint's {name} is {whole.shape}, but the model's is {table[name].shape}.")
         yield from whole if table[name].stacked else [whole]
     elif f"{name}_lora_a" in table:
-        layers = zip(table[name].sources, saved.weight(f"{name}_lora_a"), saved.weight(f"{name}_lora_b"), strict=True)
+        layers = zip(table[name].sources, trained(f"{name}_lora_a"), trained(f"{name}_lora_b"), strict=True)
         for source, a, b in layers:
             yield base[source][:].astype(np.float32) + arch.lora_alpha / arch.lora_rank * (b @ a)
     else:

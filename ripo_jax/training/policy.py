@@ -1,35 +1,35 @@
 """A model, or a run's checkpoint, loaded to sample from."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 
 from ripo_jax import config as configs
 from ripo_jax import storage
-from ripo_jax.cluster import hardware
 from ripo_jax.core import fields
 from ripo_jax.core.errors import UserError
-from ripo_jax.models import backends, identity
+from ripo_jax.models import identity
 from ripo_jax.models.chat import Messages
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.sampler import sizes
+from ripo_jax.planning import placed_model
+from ripo_jax.planning.placed_model import PlacedModel
 from ripo_jax.sampler.sampler import Sampler
-from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.storage import records
 from ripo_jax.storage.hub import ModelFiles
-from ripo_jax.training import checkpoints
-from ripo_jax.training.saved import SavedModel
+from ripo_jax.training import checkpoints, loading
 
-_ONE_PROMPT = "sample takes a list of prompts. For a single one, pass [prompt]."
+_ONE_PROMPT = "A list of prompts is needed. For a single one, pass [prompt]."
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
+    """An answer that a `Policy` drew."""
+
     text: str  # without the stop token
     tokens: np.ndarray  # [n] with the stop token, if there was one
     logp: np.ndarray  # [n] under the whole distribution at the temperature, or at 1 when greedy
@@ -37,13 +37,13 @@ class Sample:
 
 
 class Policy:
-    """`load_policy` makes one. Only `sample` is public."""
+    """A loaded model to sample from. `load_policy` makes one, and only `sample` is public."""
 
-    def __init__(self, model: Transformer, saved: SavedModel, system_prompt: str) -> None:
+    def __init__(self, weights: Transformer, model: PlacedModel, config: configs.Config) -> None:
+        """Of `config` it takes the system prompt and the sampler's sizes."""
+        self._weights = weights
         self._model = model
-        self._saved = saved
-        self._system_prompt = system_prompt
-        self._sampler = functools.lru_cache(4)(Sampler)  # each holds its compiled programs
+        self._config = config
 
     def sample(
         self,
@@ -59,34 +59,36 @@ class Policy:
         if isinstance(prompts, str | Mapping):
             raise UserError(_ONE_PROMPT)
         chats = list(map(_chat, prompts))
-        tokenizer = self._saved.tokenizer
-        how = fields.build(configs.Eval, {"samples": samples, "temperature": temperature, "top_p": top_p})
-        max_new_tokens = fields.convert(max_new_tokens, fields.Count, "max_new_tokens")
-        key = jax.random.key(fields.convert(seed, fields.Whole, "seed"))
-        tokens = [tokenizer.prompt(chat, self._system_prompt)[1] for chat in chats]
+        tokenizer = self._model.tokenizer
+        how, max_new_tokens, seed = check_settings(samples, max_new_tokens, temperature, top_p, seed)
+        tokens = [tokenizer.prompt(chat, self._config.task.system_prompt)[1] for chat in chats]
         if not tokens:
             return []
         sampler = self._sampler_for(how, len(tokens) * how.samples, max(map(len, tokens)) + max_new_tokens)
         return [
             [Sample(tokenizer.response(x.tokens.tolist()), x.tokens, x.logp, x.finished) for x in group]
-            for group in sampler.generate(self._model, tokens, how.samples, max_new_tokens, key)
+            for group in sampler.generate(self._weights, tokens, how.samples, max_new_tokens, jax.random.key(seed))
         ]
 
     def _sampler_for(self, how: configs.Eval, answers: int, longest: int) -> Sampler:
         """Sizes are rounded up to powers of 2, so that calls share their programs."""
-        arch = self._saved.arch
-        dtype = self._saved.dtype
-        mesh = self._saved.mesh
-        tokenizer = self._saved.tokenizer
-        if longest > arch.max_positions:
-            raise UserError(f"A prompt and max_new_tokens take {longest} tokens; the context is {arch.max_positions}.")
-        answers, longest = (1 << (n - 1).bit_length() for n in (answers, longest))
-        machines = hardware.present([*mesh.devices.flat])
-        resident = self._saved.resident
-        chosen = sizes.choose(arch, machines, dtype, answers=answers, max_tokens=longest, resident=resident)
-        sampling = Sampling(tokenizer.size, tokenizer.stop_ids, how.temperature, how.top_p)
-        attention = backends.choose("rollout", "auto", machines.chip, arch.head_dim, dtype)
-        return self._sampler(arch, mesh, dtype, sampling, chosen, attention)
+        context = self._model.arch.max_positions
+        if longest > context:
+            raise UserError(f"A prompt and max_new_tokens take {longest} tokens; the context is {context}.")
+        return self._model.sampler(self._config.rollout, how, _power_of_2(answers), _power_of_2(longest))
+
+
+def check_settings(
+    samples: int, max_new_tokens: int, temperature: float, top_p: float, seed: int
+) -> tuple[configs.Eval, int, int]:
+    """How to draw, the limit and the seed. It raises a `UserError` that names the argument."""
+    how = fields.build(configs.Eval, {"samples": samples, "temperature": temperature, "top_p": top_p})
+    limit = fields.convert(max_new_tokens, fields.Count, "max_new_tokens")
+    return how, limit, fields.convert(seed, fields.Whole, "seed")
+
+
+def _power_of_2(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _chat(prompt: Any) -> Messages:
@@ -123,12 +125,26 @@ def load_policy(
     record = records.read_record(run) if is_run else {}
     config = configs.stored(record["config"]) if is_run else configs.Config(model=configs.Model(os.fspath(source)))
     try:
-        saved = SavedModel(
-            config, identity.of_run(record, model) if is_run else ModelFiles(config.model.path), jax.devices()
-        )
+        files = identity.of_run(record, model) if is_run else ModelFiles(config.model.path)
+        placed = placed_model.for_sampling(config, files, jax.devices())
     except UserError as error:
         if is_run:
             raise
         raise UserError(f"{source} is not the folder of a run, so it was tried as a model.\n{error}") from error
-    loaded = saved.load(run, checkpoints.find(run).step if is_run and step is None else step or 0)
-    return Policy(loaded, saved, config.task.system_prompt if system_prompt is None else system_prompt)
+    if step is None:
+        step = checkpoints.find(run).step if is_run else 0
+    return _loaded(config, placed, run, step, system_prompt)
+
+
+def of_config(config: configs.Config) -> Policy:
+    """The config's model as it is, with its compute type and system prompt."""
+    placed = placed_model.for_sampling(config, ModelFiles(config.model.path), jax.devices())
+    return _loaded(config, placed, storage.path("."), 0, None)
+
+
+def _loaded(
+    config: configs.Config, model: PlacedModel, run: epath.Path, step: int, system_prompt: str | None
+) -> Policy:
+    """The sampler's sizes are chosen anew, since the config's were for its own machines."""
+    task = config.task if system_prompt is None else dataclasses.replace(config.task, system_prompt=system_prompt)
+    return Policy(loading.for_sampling(model, run, step), model, configs.Config(task=task))

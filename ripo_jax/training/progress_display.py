@@ -21,7 +21,7 @@ class ProgressDisplay:
         self._bar = tqdm.tqdm(total=steps, initial=done, unit="step", disable=self._in_lines or not hosts.is_leader())
 
     def show(self, metrics: Mapping[str, Any]) -> None:
-        reward = f"{metrics['reward']:.3f}"
+        reward = "none" if metrics["reward"] is None else f"{metrics['reward']:.3f}"
         length = f"{metrics['length_mean']:.0f}"
         if self._in_lines:
             line = "Step %d of %d: reward %s, length %s, %.1f s."

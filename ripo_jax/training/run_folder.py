@@ -28,7 +28,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers",
 
 
 class RunFolder:
-    """Creating one only reads. Entering it makes the folder, and locks it against a second run."""
+    """A run's files, but for its checkpoints. Creating one only reads; entering it makes the folder and locks it."""
 
     def __init__(self, path: str | os.PathLike[str], config: configs.Config) -> None:
         self.path = storage.path(path)

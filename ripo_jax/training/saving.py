@@ -22,11 +22,11 @@ from ripo_jax import config, storage
 from ripo_jax.cluster import hosts
 from ripo_jax.core.errors import UserError
 from ripo_jax.evaluation import tables
-from ripo_jax.rollout import carrying
+from ripo_jax.learner.learner import LearnerState
+from ripo_jax.rollout.progress import Progress
 from ripo_jax.storage import records
-from ripo_jax.training import checksums, orbax_errors
-from ripo_jax.training.checkpoints import FORMAT_VERSION, MARKER, flat, steps
-from ripo_jax.training.state import Progress, RunState
+from ripo_jax.training import checksums, orbax_errors, stored_groups
+from ripo_jax.training.checkpoints import FORMAT_VERSION, MARKER, by_field, flat, steps
 
 _log = logging.getLogger(__name__)
 _NOTE = ".unfinished"
@@ -36,7 +36,7 @@ logging.getLogger("absl").addFilter(lambda record: not str(record.msg).startswit
 
 
 class Saver:
-    """Every host makes the same calls, under the run's lock."""
+    """Writes and deletes checkpoints. Every host makes the same calls, under the run's lock."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Saver:
         by_timer = minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes
         return by_timer or any(period and step % period == 0 for period in (every, milestone))
 
-    def save(self, state: RunState, progress: Progress) -> None:
+    def save(self, state: LearnerState, progress: Progress) -> None:
         """Returns at once. The arrays pass through the host a few at a time, so `wait` before consuming them."""
         if progress.step <= self.latest:
             return
@@ -84,10 +84,16 @@ class Saver:
         self.latest = progress.step
         self._saved_at = time.monotonic()
         hosts.on_leader(self._note)(progress.step)
-        entries, arrays = carrying.to_stored(progress.carried)
+        entries, arrays = stored_groups.to_stored(progress.carried)
         trees = _by_name(state) | ({"carried": arrays} if arrays else {})
         documents = {
-            "progress": {"format_version": FORMAT_VERSION, **vars(progress), "carried": entries},
+            "progress": {
+                "format_version": FORMAT_VERSION,
+                "step": progress.step,
+                "position": progress.position,
+                "bad_updates": state.bad_updates,
+                "carried": entries,
+            },
             "checksums": {name: checksums.of_item(name, tree) for name, tree in trees.items()},
             "metrics": {"rows": self._logged_metrics()},
         }
@@ -198,12 +204,12 @@ class _InBackground(SerializationStatusCallback):
         return TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
 
 
-def _by_name(state: RunState) -> dict[str, Any]:
+def _by_name(state: LearnerState) -> dict[str, Any]:
     items: dict[str, Any] = {}
-    for prefix, learner in (("", state.policy), ("critic_", state.critic)):
-        if learner:
-            moments = {"mu": learner.mu, "nu": learner.nu, "count": learner.count}
-            items |= {f"{prefix}weights": learner.model.trained(), f"{prefix}optimizer": moments}
+    for prefix, trainable in (("", state.policy), ("critic_", state.critic)):
+        if trainable:
+            items[f"{prefix}weights"] = trainable.model.trained()
+            items[f"{prefix}optimizer"] = by_field(trainable.optimizer_state)
     if kept := flat(state.objective):
         items["objective"] = kept
     return items

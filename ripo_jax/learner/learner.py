@@ -1,0 +1,139 @@
+"""A step's updates: one for each mini-batch."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ripo_jax.config import Config
+from ripo_jax.core.episodes import Group
+from ripo_jax.core.errors import Stuck
+from ripo_jax.learner.batches import MiniBatch, to_batch
+from ripo_jax.learner.critic import Critic
+from ripo_jax.learner.gradient import Gradient
+from ripo_jax.learner.optimizer import Optimizer, Trainable
+from ripo_jax.models.transformer import Transformer
+from ripo_jax.objectives import Batch
+from ripo_jax.objectives.base import Fractions, merged
+
+_log = logging.getLogger(__name__)
+_MAX_BAD_UPDATES = 3
+
+
+class LearnerState(NamedTuple):
+    """All the weights of a run, and what its updates keep from one step to the next."""
+
+    policy: Trainable
+    critic: Trainable | None = None
+    reference: Transformer | None = None  # it never changes, so checkpoints leave it out
+    objective: Any = None  # arrays that the objective keeps
+    bad_updates: int = 0  # non-finite gradients in a row
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """Turns graded groups into new weights. It holds programs and settings, and no arrays."""
+
+    config: Config
+    gradient: Gradient
+    optimizer: Optimizer
+    critic: Critic | None
+    recompute_old: bool  # whether the old log-probs are the learner's own, and not the sampler's
+
+    def update(
+        self, state: LearnerState, groups: Sequence[Group], key: jax.Array, step: int
+    ) -> tuple[LearnerState, dict[str, Any]]:
+        """The next state and the step's metrics. It consumes `state`. `step` counts from 1."""
+        train = self.config.train
+        batch = self._prepared_batch(state, groups)
+        state = state._replace(objective=batch.state)
+        warmth = min(step / max(train.warmup_steps, 1), 1)
+
+        updates = []
+        fractions = []
+        for i, minibatch in enumerate(self._minibatches(state, groups, batch)):
+            current = minibatch.batch.replace(state=state.objective, key=jax.random.fold_in(key, i))
+            state, metrics, parts = self._one(state, dataclasses.replace(minibatch, batch=current), warmth, moved=i > 0)
+            state = state._replace(bad_updates=0 if _was_applied(metrics) else _count_bad(state.bad_updates, step))
+            updates.append(metrics)
+            fractions.append(parts)
+        return state, merged({"learning_rate": warmth * train.learning_rate}, _summary(updates, fractions))
+
+    def _prepared_batch(self, state: LearnerState, groups: Sequence[Group]) -> Batch:
+        """All of the step's groups as arrays, with their advantages."""
+        batch = to_batch(groups, self.config.rollout.max_new_tokens, self.config.train.mask_truncated)
+        if self.critic and state.critic:
+            batch = batch.replace(values=self.critic.values(state.critic.model, groups, batch))
+        return jax.device_get(self.gradient.prepare(batch.replace(state=state.objective)))
+
+    def _minibatches(self, state: LearnerState, groups: Sequence[Group], batch: Batch) -> list[MiniBatch]:
+        """All are made before the first update, while the policy is still the old one."""
+        size = self.config.train.minibatch_prompts
+        old_policy = state.policy.model if self.recompute_old else None
+
+        def part(span: slice) -> MiniBatch:
+            return self.gradient.minibatch(groups[span], batch.map(lambda x: x[span]), old_policy, state.reference)
+
+        return [part(slice(i, i + size)) for i in range(0, len(groups), size)]
+
+    def _one(
+        self, state: LearnerState, minibatch: MiniBatch, warmth: float, moved: bool
+    ) -> tuple[LearnerState, dict[str, Any], Fractions]:
+        """One step of the policy's optimizer, and one of the critic's."""
+        train = self.config.train
+        grads, measures = self.gradient(state.policy.model, minibatch, moved)
+        policy, norm = self.optimizer.apply(state.policy, grads, warmth * train.learning_rate)
+        del grads  # or the critic's would be held beside it
+        state = state._replace(policy=policy)
+        metrics = merged({"grad_norm": norm, "critic_grad_norm": None}, measures.metrics)
+
+        if self.critic and state.critic:
+            grads, metrics["value_loss"] = self.critic.gradient(state.critic.model, minibatch.groups, minibatch.batch)
+            rate = warmth * train.critic_learning_rate
+            critic, metrics["critic_grad_norm"] = self.critic.optimizer.apply(state.critic, grads, rate)
+            state = state._replace(critic=critic)
+
+        if math.isfinite(norm):
+            state = state._replace(objective=jax.device_get(measures.state))
+        return state, {name: x.tolist() for name, x in metrics.items() if x is not None}, measures.fractions
+
+
+def _was_applied(metrics: dict[str, Any]) -> bool:
+    return math.isfinite(metrics["grad_norm"] + metrics.get("critic_grad_norm", 0))
+
+
+def _count_bad(before: int, step: int) -> int:
+    if before + 1 >= _MAX_BAD_UPDATES:
+        raise Stuck(
+            f"Gradients were not finite in {_MAX_BAD_UPDATES} updates in a row, up to step {step}.\n"
+            "Those were skipped. Try a lower train.learning_rate or model.dtype=float32."
+        )
+    _log.warning("Step %d: a gradient was not finite, so its update was skipped.", step)
+    return before + 1
+
+
+def _summary(updates: list[dict[str, Any]], fractions: list[Fractions]) -> dict[str, Any]:
+    """Means over the updates that were applied. The gap is the first update's, since after it the policy has moved."""
+    gaps = [update.pop("logp_gap") for update in updates]
+    applied = [i for i, update in enumerate(updates) if _was_applied(update)]
+    chosen = applied or range(len(updates))
+    means = {name: np.mean([updates[i][name] for i in chosen], axis=0).tolist() for name in updates[0]}
+    shares = _pooled(jax.device_get([fractions[i] for i in chosen]))
+    ours = {"logp_gap": gaps[0], "skipped_updates": len(updates) - len(applied), "updates": updates}
+    return merged(ours, merged(shares, means))
+
+
+def _pooled(fractions: list[Fractions]) -> dict[str, Any]:
+    """Each share that all the updates have. Those by success are absent where right is not known."""
+    shares = {}
+    for name in fractions[0]:
+        if all(name in one for one in fractions):
+            part = np.sum([one[name][0] for one in fractions], axis=0)
+            whole = np.sum([one[name][1] for one in fractions], axis=0)
+            with np.errstate(invalid="ignore"):  # a share of nothing is NaN, and is logged as null
+                shares[name] = (part / whole).tolist()
+    return shares

@@ -1,0 +1,70 @@
+"""A model and the devices that it runs on, before any of its weights are loaded."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from ripo_jax.cluster import hardware, sharding
+from ripo_jax.config import Config, Eval, Rollout
+from ripo_jax.core.errors import UserError
+from ripo_jax.models import backends, weights
+from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.tokenizer import Tokenizer
+from ripo_jax.objectives import Objective
+from ripo_jax.planning.layout import Layout, architecture, compute_type, sizes_beside
+from ripo_jax.sampler.sampler import Sampler
+from ripo_jax.sampler.sampling import Sampling
+from ripo_jax.storage.hub import ModelFiles
+
+
+@dataclasses.dataclass(frozen=True)
+class PlacedModel:
+    """All that sampling needs to know of a model, but for its weights."""
+
+    files: ModelFiles
+    arch: Architecture
+    tokenizer: Tokenizer
+    mesh: Mesh
+    dtype: np.dtype
+    resident: int  # the bytes on each device that a sampler must leave alone
+
+    def sampling(self, temperature: float, top_p: float, top_k: int = 0) -> Sampling:
+        return Sampling(self.tokenizer.size, self.tokenizer.stop_ids, temperature, top_p, top_k)
+
+    def sampler(self, rollout: Rollout, how: Eval, answers: int, max_tokens: int) -> Sampler:
+        """One that draws as `how` says. Of `rollout` it takes only the sizes and the kernel."""
+        machines = hardware.present([*self.mesh.devices.flat])
+        sizes = sizes_beside(rollout, self.arch, machines, self.dtype, self.resident, answers, max_tokens)
+        attention = backends.choose("rollout", rollout.attention, machines.chip, self.arch.head_dim, self.dtype)
+        return Sampler(self.arch, self.mesh, self.dtype, self.sampling(how.temperature, how.top_p), sizes, attention)
+
+
+def for_training(
+    config: Config, files: ModelFiles, devices: Sequence[jax.Device], objective: Objective | None = None
+) -> tuple[PlacedModel, Layout]:
+    """On the config's mesh, beside the optimizer. A run that cannot fit is refused."""
+    arch = architecture(config, files.json("config.json", required=True))
+    tokenizer = _tokenizer(files, arch)
+    layout = Layout(config, arch, hardware.present(devices), objective)
+    layout.check_memory()
+    return PlacedModel(files, arch, tokenizer, layout.mesh(devices), layout.dtype, layout.resident), layout
+
+
+def for_sampling(config: Config, files: ModelFiles, devices: Sequence[jax.Device]) -> PlacedModel:
+    """Alone on the default mesh. A run's own mesh was for its machines, which need not be these."""
+    arch = architecture(config, files.json("config.json", required=True))
+    tokenizer = _tokenizer(files, arch)
+    machines = hardware.present(devices)
+    dtype = compute_type(config, machines.chip)
+    mesh = sharding.make_mesh(devices, *sharding.mesh_shape(len(devices), width=arch.embed, slices=machines.slices))
+    return PlacedModel(files, arch, tokenizer, mesh, dtype, weights.per_device(arch, mesh) * dtype.itemsize)
+
+
+def _tokenizer(files: ModelFiles, arch: Architecture) -> Tokenizer:
+    tokenizer = Tokenizer(files)
+    if tokenizer.size > arch.vocab:
+        raise UserError(f"The tokenizer has {tokenizer.size} ids, but the model's vocab_size is {arch.vocab}.")
+    return tokenizer

@@ -1,0 +1,136 @@
+"""Draws a step's groups: the next problems, enough of them, and what each episode counts for."""
+
+import dataclasses
+import math
+import uuid
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from ripo_jax.config import Config
+from ripo_jax.core.episodes import Episode, Group
+from ripo_jax.core.errors import Stuck, UserError
+from ripo_jax.core.stopwatch import Stopwatch
+from ripo_jax.models.transformer import Transformer
+from ripo_jax.objectives import Objective
+from ripo_jax.rewards import scores
+from ripo_jax.rollout import carrying, summary
+from ripo_jax.rollout.actor import Actor
+from ripo_jax.rollout.carrying import Quota
+from ripo_jax.rollout.progress import Progress
+from ripo_jax.tasks.prompts import Prompts
+
+
+class Collector:
+    """The sampling of one step, from the last update to the next."""
+
+    def __init__(
+        self, config: Config, objective: Objective, prompts: Prompts, actor: Actor, progress: Progress, key: jax.Array
+    ) -> None:
+        self._config = config
+        self._objective = objective
+        self._prompts = prompts
+        self._actor = actor
+        self._progress = progress  # its position and its carried groups move on with each round
+        self._key = key
+        self._rounds = 0
+        self.drawn: list[Group] = []  # with those that will not be trained on
+        self.watch = Stopwatch()
+
+    def collect(self, model: Transformer) -> list[Group]:
+        """`rollout.prompts` new groups. Dynamic sampling may draw several rounds of them, and prefers mixed ones."""
+        count = self._config.rollout.prompts
+        dynamic = self._objective.dynamic_sampling
+        needed = math.ceil(round(dynamic.min_mixed * count, 9)) if dynamic else 0
+        groups: list[Group] = []
+        for _ in range(dynamic.max_rounds if dynamic else 1):
+            groups = self._scored(groups + self._round(model))
+            mixed = [self._is_mixed(group) for group in groups]
+            if sum(mixed) >= needed:
+                self.drawn += groups
+                mixed_first = sorted(range(len(groups)), key=lambda q: not mixed[q])
+                return [groups[q] for q in sorted(mixed_first[:count])]
+        rewards = summary.counted_rewards(groups).tolist() or [math.nan]
+        raise Stuck(
+            f"Dynamic sampling needs {needed} groups with both right and wrong answers, but found {sum(mixed)} among "
+            f"{len(groups)}, at a mean reward of {np.mean(rewards):.3g}.\n"
+            "The problems are too hard or too easy for the model, or the answer format is not the one they ask for. "
+            "A higher objective.max_rounds resumes this run; a new one may set objective.dynamic_sampling=false."
+        )
+
+    def accept(self, groups: Sequence[Group]) -> list[Group]:
+        """The groups that the step trains on. Any that it did not draw itself are marked as an earlier policy's."""
+        given = {group.id: group for group in groups}
+        own = {group.id for group in self.drawn}
+        accepted = [group if group.id in own else carrying.older(group) for group in groups]
+        self.drawn = [given.get(group.id, group) for group in self.drawn] or accepted  # they may have been rescored
+        return accepted
+
+    def metrics(self) -> dict[str, float]:
+        """Over all that was drawn, so that neither dynamic sampling nor a filter biases them."""
+        mixed = sum(map(self._is_mixed, self.drawn))
+        return summary.metrics(self._config, self.drawn, mixed, self._rounds)
+
+    def after_update(self) -> Progress:
+        carried = tuple(map(carrying.older, self._progress.carried))
+        return Progress(self._progress.step + 1, self._progress.position, carried)
+
+    def _round(self, model: Transformer) -> list[Group]:
+        """`rollout.prompts` complete groups. The others that were in flight are carried, as far as they got."""
+        rollout = self._config.rollout
+        progress = self._progress
+        new = self._prompts.take(progress.position, rollout.prompts + rollout.spare_prompts - len(progress.carried))
+        in_flight = [*progress.carried, *new]
+        has_spares = len(in_flight) > rollout.prompts
+        quota = Quota.of([group.age for group in in_flight], rollout.prompts, rollout.max_staleness)
+        key = jax.random.fold_in(self._key, self._rounds)
+
+        played = self._actor.play(model, in_flight, key, self.watch, quota=quota if has_spares else None)
+
+        chosen = quota.chosen(np.array([_is_complete(group) for group in played]))
+        carried = tuple(group for q, group in enumerate(played) if q not in chosen)
+        self._progress = Progress(progress.step, progress.position + len(new), carried)
+        self._rounds += 1
+        if has_spares:  # carried groups hold the longer answers; shuffled, each mini-batch gets its share of them
+            chosen = np.random.default_rng(jax.random.key_data(key).tolist()).permutation(chosen).tolist()
+        return [dataclasses.replace(played[q], id=uuid.uuid4().int) for q in chosen]
+
+    def _scored(self, groups: list[Group]) -> list[Group]:
+        """With a reward for each episode that has no grade, and with the right ones marked. Both depend on all."""
+        config = self._config
+        grades = [summary.grade_of(episode) for group in groups for episode in group.episodes]
+        if self._progress.step == 0 and scores.are_all_none({grade.status for grade in grades}):
+            raise UserError(scores.ALL_NONE)
+        wrong = self._wrong_score(grades, groups[0])
+        threshold = scores.training_threshold(config.task.pass_threshold, config.objective)
+        lowest_right = scores.lowest_right(scores.values(grades), config.grading.is_own, threshold)
+
+        def scored(episode: Episode) -> Episode:
+            grade = summary.grade_of(episode)
+            right = None if lowest_right is None else scores.is_right(grade, lowest_right)
+            return dataclasses.replace(episode, reward=grade.score(wrong), right=right)
+
+        return [dataclasses.replace(group, episodes=list(map(scored, group.episodes))) for group in groups]
+
+    def _wrong_score(self, grades: list[scores.Grade], example: Group) -> float:
+        """For an objective that allows only two values, it is the reward's own for a wrong answer, even above 0."""
+        given = scores.values_with_nothing(grades, lambda: self._actor.score_of_nothing(example))
+        try:
+            self._objective.check_rewards(np.array([0.0, 0.5, 1.0]))
+        except UserError:
+            if len(given) == 2 or (given and min(given) < 1):
+                return min(given)
+        return min([0.0, *given])
+
+    def _is_mixed(self, group: Group) -> bool:
+        """Whether the objective tells apart any two of the episodes that it will see."""
+        rewards = group.rewards
+        seen = np.isfinite(rewards)
+        if self._config.train.mask_truncated:
+            seen &= [episode.finished for episode in group.episodes]
+        return len(np.unique(self._objective.outcomes(rewards[seen]))) > 1
+
+
+def _is_complete(group: Group) -> bool:
+    return all(episode.status != "pending" for episode in group.episodes)

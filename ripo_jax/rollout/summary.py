@@ -1,0 +1,95 @@
+"""What graded groups show: a step's metrics, and rows for people to read."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ripo_jax.config import Config
+from ripo_jax.core.episodes import Episode, Group
+from ripo_jax.models.tokenizer import Tokenizer
+from ripo_jax.rewards.scores import Grade
+
+_LONGEST_KEPT = 20_000  # characters of a gold answer or another column; a program's tests can run to millions
+
+
+def grade_of(episode: Episode) -> Grade:
+    return Grade(episode.reward, episode.status, episode.detail)
+
+
+def counted_rewards(groups: Sequence[Group]) -> np.ndarray:
+    """The rewards of the episodes that are not left out."""
+    rewards = np.concatenate([group.rewards for group in groups])
+    return rewards[np.isfinite(rewards)]
+
+
+def metrics(config: Config, groups: Sequence[Group], mixed: int, rounds: int) -> dict[str, float]:
+    """The part of a line of `metrics.jsonl` that comes from sampling. `mixed` counts groups."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    lengths = [episode.length for episode in episodes]
+    statuses = collections.Counter(episode.status for episode in episodes)
+    rewards = counted_rewards(groups).tolist() or [math.nan]
+    found = {
+        "reward": float(np.mean(rewards)),
+        "reward_min": min(rewards),
+        "reward_max": max(rewards),
+        "entropy": sum(float(episode.entropy[episode.mask].sum()) for episode in episodes) / sum(lengths),
+        "length_mean": sum(lengths) / len(episodes),
+        "length_min": min(lengths),
+        "length_max": max(lengths),
+        "truncated_share": sum(not episode.finished for episode in episodes) / len(episodes),
+        "mixed_groups": mixed / len(groups),
+        "sampling_rounds": rounds,
+        "response_tokens": sum(lengths),
+        "no_answer_share": statuses["no_answer"] / len(episodes),
+        "grading_timeouts": statuses["timeout"],
+        "grading_errors": statuses["error"],
+        "grading_outages": statuses["outage"],
+        "left_out_share": (statuses["left_out"] + statuses["outage"]) / len(episodes),
+    }
+    if config.tool.name:
+        found["tool_calls"] = sum(len(episode.turns) for episode in episodes) / len(episodes)
+        found["tool_errors"] = sum(episode.failed_calls for episode in episodes)
+        found["reply_tokens"] = sum(len(episode.tokens) for episode in episodes) - sum(lengths)
+    if config.rollout.spare_prompts:
+        ages = [group.age for group in groups]
+        stale = sum(int(episode.mask[: episode.carried].sum()) for episode in episodes)
+        found["staleness_mean"] = sum(ages) / len(ages)
+        found["staleness_max"] = max(ages)
+        found["carried_share"] = stale / sum(lengths)
+    return found
+
+
+def rollout_rows(
+    drawn: Sequence[Group], kept: Sequence[Group], share: float, tokenizer: Tokenizer
+) -> list[dict[str, Any]]:
+    """A row for each episode of the first `share` of a step's groups, which are in random order."""
+    kept_ids = {group.id for group in kept}
+    return [
+        {"group": q, **row(group, episode, tokenizer), "kept": group.id in kept_ids}
+        for q, group in enumerate(drawn[: math.ceil(share * len(drawn))])
+        for episode in group.episodes
+    ]
+
+
+def row(group: Group, episode: Episode, tokenizer: Tokenizer) -> dict[str, Any]:
+    """For people to read, and for the command `grade`."""
+    problem = group.problem
+    texts = {"prompt": group.prompt_text, "response": episode.response}
+    if episode.turns:
+        texts["transcript"] = tokenizer.decode(episode.tokens.tolist())
+    return {
+        **texts,
+        "answer": problem.answer if _is_short(problem.answer) else None,
+        "answer_format": problem.answer_format,
+        "extra": {key: value for key, value in problem.extra.items() if _is_short(value)},
+        **grade_of(episode).as_row(),
+        "length": episode.length,
+        "finished": episode.finished,
+    }
+
+
+def _is_short(value: Any) -> bool:
+    return len(str(value)) <= _LONGEST_KEPT

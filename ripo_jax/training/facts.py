@@ -1,0 +1,51 @@
+"""What a config led to, for the run's record: which model, problems and code, and which sizes."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ripo_jax.evaluation.benchmarks import Benchmarks
+from ripo_jax.objectives import own
+from ripo_jax.planning.layout import Layout
+from ripo_jax.storage import changes
+from ripo_jax.storage.hub import ModelFiles
+from ripo_jax.tasks.prompts import PromptReader, Prompts
+from ripo_jax.training import first_reading
+
+
+def of_model(files: ModelFiles, record: Mapping[str, Any]) -> dict[str, Any]:
+    """`record`, here and below, is that of the run to go on from, and is empty for a new one."""
+    return {"model_revision": files.revision or record.get("model_revision"), "model_location": files.location}
+
+
+def of_data(reader: PromptReader, prompts: Prompts, benchmarks: Benchmarks) -> dict[str, Any]:
+    return {
+        "data_fingerprint": prompts.fingerprint(),
+        "data_revisions": reader.data_sets.revisions,
+        "began_under_rules": 1 if reader.trusted else changes.READING_RULES,
+        "data": prompts.counts,
+        "eval_settings": benchmarks.settings,
+        "eval_fingerprints": benchmarks.fingerprints,
+        "shared_with_training": benchmarks.report_overlap(prompts),
+    }
+
+
+def of_layout(layout: Layout) -> dict[str, Any]:
+    sizes = {
+        "mesh": layout.shape,
+        "sampler": dataclasses.asdict(layout.sizes),
+        "row_lengths": layout.packer.lengths,
+        "remat": [layout.compute.remat(length) for length in layout.packer.lengths],
+        "attention": {"train": layout.compute.attention.name, "rollout": layout.decoding.name},
+    }
+    return {"sizes": sizes, **changes.facts("objective", own.version_of(layout.objective))}
+
+
+def is_reread(reader: PromptReader, prompts: Prompts, record: Mapping[str, Any]) -> bool:
+    """Whether the run's source and model are unchanged, but now give other problems or another end of an answer."""
+    recorded = record.get("data_fingerprint")
+    if "began_under_rules" in record or not recorded:
+        return False
+    if recorded == prompts.fingerprint():
+        return reader.tokenizer.undeclared_stop is not None
+    return recorded == first_reading.fingerprint(reader.config, reader.tokenizer, reader.data_sets)

@@ -1,0 +1,74 @@
+"""The rows and functions that a program hands to a `Trainer`, and the names that stand for them in its config."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import ml_collections
+
+from ripo_jax import config as configs
+from ripo_jax.core import own_code
+from ripo_jax.core.errors import UserError
+from ripo_jax.objectives import Objective, registry
+from ripo_jax.tasks import sources
+
+Rows = Iterable[Mapping[str, Any]] | str | os.PathLike[str]  # the rows themselves, or a source's name
+
+
+@dataclasses.dataclass
+class Given:
+    """What takes the place of a config's files."""
+
+    rows: dict[str, Any] = dataclasses.field(default_factory=dict)  # by the name of their source
+    objective: Objective | None = None
+    _replaced: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # the config's keys, by section
+
+    @classmethod
+    def of(
+        cls,
+        train: Rows | None,
+        eval: Rows | Mapping[str, Rows] | None,
+        reward: Callable[..., Any] | None,
+        tool: Callable[..., Any] | None,
+        objective: Objective | Callable[..., Any] | None,
+    ) -> "Given":
+        given = cls()
+        if train is not None:
+            given._replace("task", "train", given._source("train", train))
+        if isinstance(eval, Mapping):
+            given._replace("task", "eval", given._named_sources(eval))
+        elif eval is not None:
+            given._replace("task", "eval", given._source("eval", eval))
+        if reward is not None:
+            given._add_function("task", "reward", reward)
+        if tool is not None:
+            given._add_function("tool", "name", tool)
+        if objective is not None:
+            given._replaced["objective"], given.objective = registry.section_of(objective)
+        return given
+
+    def applied_to(self, config: configs.Config | ml_collections.ConfigDict) -> configs.Config:
+        return configs.check(config, self._replaced)
+
+    def _source(self, label: str, rows: Rows) -> str:
+        if isinstance(rows, str | os.PathLike):
+            return os.fspath(rows)
+        self.rows[sources.GIVEN + label] = rows
+        return sources.GIVEN + label
+
+    def _named_sources(self, named: Mapping[str, Any]) -> str:
+        for label, rows in named.items():
+            if not isinstance(label, str) or "," in label or label != label.strip() or label == "train":
+                raise UserError(f"eval has a set named {label!r}. A name is a text without a comma, and not train.")
+            if isinstance(rows, str | os.PathLike):
+                raise UserError(f"eval is a mapping, so each value must be a list of rows, but {label} is {rows!r}.")
+        return ",".join(self._source(label, rows) for label, rows in named.items())
+
+    def _add_function(self, section: str, key: str, function: Any) -> None:
+        if not callable(function):
+            raise UserError(f"A function is needed, not {function!r:.100}. A name belongs in the key {section}.{key}.")
+        self._replace(section, key, own_code.name_of(function))
+
+    def _replace(self, section: str, key: str, value: str) -> None:
+        self._replaced.setdefault(section, {})[key] = value
