@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from ripo_jax.core import own_code
 from ripo_jax.core.problem import Problem
 from ripo_jax.environments.tool import Reply
-from ripo_jax.workers import pool
+from ripo_jax.workers import own_function, pool
 
 
 class Markup(NamedTuple):
-    """A tool may set any of these as an attribute."""
+    """The tags around a call and around its reply. A tool may set any of these as an attribute."""
 
     opening: str  # the model writes its call between the first two; by default <NAME> and </NAME>
     closing: str
@@ -22,16 +22,19 @@ class Markup(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class _ToolLoader:
+    """The `pool.Loader` of a tool."""
+
     name: str
     memory_gb: float
+    own: own_function.OwnFunction
 
     @property
     def label(self) -> str:
         return f"tool.name={self.name}"
 
     def load(self) -> tuple[Callable[[str, Problem], str], tuple[Markup, own_code.Version]]:
-        found, version = pool.own_function(self.name)
+        found, version = self.own.load()
         tag = self.name.rpartition(":")[2].lower()
         tool: Any = found() if inspect.isclass(found) else found
         inspect.signature(tool).bind("text", "problem")
@@ -43,12 +46,17 @@ class _Job:
 
 
 class OwnTool(pool.Pool):
-    """A call that fails gets the cause as its reply: the model may have written nonsense, and can try again."""
+    """A pool of processes that run a user's tool: `function` if there is one, or else the file in `name`.
 
-    def __init__(self, name: str, workers: int, timeout_s: float, memory_gb: float) -> None:
-        pool.require_file("tool.name", name, "search")
+    A call that fails gets the cause as its reply: the model may have written nonsense, and can try again.
+    """
+
+    def __init__(
+        self, name: str, workers: int, timeout_s: float, memory_gb: float, function: Callable[..., Any] | None = None
+    ) -> None:
+        own = own_function.for_workers("tool.name", name, "search", function)
         self._timeout_s = timeout_s
-        super().__init__(_Job(name, memory_gb), workers)
+        super().__init__(_ToolLoader(name, memory_gb, own), workers)
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -72,4 +80,6 @@ class OwnTool(pool.Pool):
 
     def _reply(self, call: str, problem: Problem) -> Reply:
         text, status, cause, place = self._call(call, problem, self._timeout_s)
-        return Reply(text if status == "done" else f"Error: {cause}", *self._markup[2:], failure=cause + place)
+        if status != "done":
+            text = f"Error: {cause}"
+        return Reply(text, self._markup.before, self._markup.after, failure=cause + place)

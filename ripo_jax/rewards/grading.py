@@ -17,20 +17,23 @@ from ripo_jax.rewards.code import judge
 from ripo_jax.rewards.code.sandbox import SandboxError
 from ripo_jax.rewards.code.settings import Code
 from ripo_jax.rewards.scores import Grade
-from ripo_jax.workers import pool
+from ripo_jax.workers import own_function, pool
 
 RewardFunction = Callable[[str, Problem], float | None]  # None: no answer, or from an own reward no verdict
 
 TASKS = ("math", "code", "search", "countdown")  # the built-in rewards
 
-_FIRST_PAUSE_S = 0.5  # between tries in an outage; it doubles
+# The pause between tries in an outage doubles, from the first to the longest.
+_FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
 _GIVEN_UP = 3  # after so many answers in a row were lost to an outage, the next get one try, until one succeeds
 
 
 @dataclasses.dataclass(frozen=True)
 class Reward:
-    name: str = "math"  # one of TASKS, or file.py:function
+    """Which reward grades the answers, and under what limits."""
+
+    name: str = "math"  # one of TASKS, file.py:function, or what `own_code.name_of` gives
     require_think: bool = False
     timeout_s: float = 10.0
     memory_gb: float = 4.0
@@ -41,26 +44,39 @@ class Reward:
     def is_own(self) -> bool:
         return self.name not in TASKS
 
+
+@dataclasses.dataclass(frozen=True)
+class _RewardLoader:
+    """The `pool.Loader` of a reward."""
+
+    reward: Reward
+    own: own_function.OwnFunction | None  # None for a built-in reward
+
     @property
     def label(self) -> str:
-        return f"task.reward={self.name}"
+        return f"task.reward={self.reward.name}"
+
+    @property
+    def memory_gb(self) -> float:
+        return self.reward.memory_gb
 
     def load(self) -> tuple[RewardFunction, own_code.Version | None]:
-        if not self.is_own:
-            return self._built_in(), None
-        own, version = pool.own_function(self.name)
-        _check_arguments(own)
-        return functools.partial(_as_number, own), version
+        if self.own is None:
+            return _built_in(self.reward), None
+        function, version = self.own.load()
+        _check_arguments(function)
+        return functools.partial(_as_number, function), version
 
-    def _built_in(self) -> RewardFunction:
-        if self.name == "code":
-            return functools.partial(judge.grade, settings=self.code)
-        if self.name == "math":
-            from ripo_jax.rewards import maths  # slow to import
 
-            maths.grade("\\boxed{1/2}", Problem([], "0.5"))  # builds the parser before any answer is on the clock
-            return maths.grade
-        return countdown.grade if self.name == "countdown" else exact_match.grade
+def _built_in(reward: Reward) -> RewardFunction:
+    if reward.name == "code":
+        return functools.partial(judge.grade, settings=reward.code)
+    if reward.name == "math":
+        from ripo_jax.rewards import maths  # slow to import
+
+        maths.grade("\\boxed{1/2}", Problem([], "0.5"))  # builds the parser before any answer is on the clock
+        return maths.grade
+    return countdown.grade if reward.name == "countdown" else exact_match.grade
 
 
 def _check_arguments(function: Callable[..., object]) -> None:
@@ -80,16 +96,21 @@ def _as_number(function: RewardFunction, response: str, problem: Problem) -> flo
 
 
 class Grader(pool.Pool):
-    def __init__(self, reward: Reward, workers: int) -> None:
+    """A pool of processes that grade answers. With `function`, that is the reward, and `reward.name` only names it."""
+
+    def __init__(self, reward: Reward, workers: int, function: RewardFunction | None = None) -> None:
+        if function is not None and not reward.is_own:
+            reward = dataclasses.replace(reward, name=own_code.name_of(function))
         self.reward = reward
+        own = None
         if reward.is_own:
-            pool.require_file("task.reward", reward.name, ", ".join(TASKS))
+            own = own_function.for_workers("task.reward", reward.name, ", ".join(TASKS), function)
         if reward.name == "code":
             judge.check(reward.code)
         self._closing = threading.Event()
         self._lost_in_a_row = 0
         self.lowest: float | None = None  # of the numbers that the reward has given
-        super().__init__(reward, workers)
+        super().__init__(_RewardLoader(reward, own), workers)
 
     def submit(self, response: str, problem: Problem) -> concurrent.futures.Future[Grade]:
         return self._threads.submit(self._grade, response, problem)
@@ -102,7 +123,10 @@ class Grader(pool.Pool):
         return grade.reward if grade.status == "graded" else None
 
     def fails_throughout(self, statuses: Sequence[str], answers: int) -> bool:
-        """From the answers that were submitted, of so many in all. A failure on a very few of them proves nothing."""
+        """Whether the reward failed on all that it was given. A failure on a very few answers proves nothing.
+
+        `statuses` are those of the answers that were submitted, out of `answers` in all.
+        """
         asked = [status for status in statuses if not (self.reward.is_own and status == "no_answer")]
         return len(asked) >= min(answers, 4) and all(status in scores.FAILED for status in asked)
 

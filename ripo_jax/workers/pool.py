@@ -12,13 +12,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, Self
 
-from ripo_jax.core import own_code, watchdog
+from ripo_jax.core import watchdog
 from ripo_jax.core.errors import UserError
 from ripo_jax.core.problem import Problem
 
 
-class Job(Protocol):
-    """It is pickled for each worker."""
+class Loader(Protocol):
+    """What gives a worker its function. It is pickled for each worker."""
 
     @property
     def label(self) -> str:
@@ -28,52 +28,36 @@ class Job(Protocol):
     def memory_gb(self) -> float: ...
 
     def load(self) -> tuple[Callable[[str, Problem], Any], Any]:
-        """In the worker: the function, and what the pool's owner should know of it, which must not change."""
+        """The function, and what the pool's owner should know of it, which must not change. It runs in the worker."""
 
 
 class Outcome(NamedTuple):
+    """What came of loading the function, or of one call to it."""
+
     value: Any
     status: Literal["done", "timeout", "error", "outage"] = "done"
     cause: str = ""
     place: str = ""  # the file and line of an exception
 
 
-def require_file(key: str, name: str, built_in: str) -> None:
-    """`name` must be file.py:function."""
-    path = name.rpartition(":")[0]
-    if not own_code.file_of(name).is_file():
-        cause = f"there is no file {path}" if path else f"it must be {built_in} or file.py:function"
-        raise UserError(f"{key} is {name!r}, but {cause}.")
-
-
-def own_function(name: str) -> tuple[Any, own_code.Version]:
-    """In the worker: runs that file."""
-    file = own_code.file_of(name)
-    attribute = name.rpartition(":")[2]
-    sys.path.insert(0, str(file.parent))
-    found, version = own_code.run(file)
-    if not callable(function := found.get(attribute)):
-        raise LookupError(f"{file} defines no function {attribute}")
-    return function, version
-
-
 class Pool:
-    """A worker that runs out of time, or dies, is replaced."""
+    """Worker processes that all run one function. A worker that runs out of time, or dies, is replaced."""
 
-    def __init__(self, job: Job, workers: int) -> None:
+    def __init__(self, loader: Loader, workers: int) -> None:
         self._output = _Relay()
-        self._workers = [_Worker(job, self._output.inlet) for _ in range(workers)]
+        self._workers = [_Worker(loader, self._output.inlet) for _ in range(workers)]
         self._threads = concurrent.futures.ThreadPoolExecutor(workers)
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
 
     def wait_until_ready(self) -> Any:
-        """What the job told of its function. Raises a `UserError` if it does not load."""
-        return [worker.wait_until_ready() for worker in self._workers][0]
+        """What the loader told of its function. Raises a `UserError` if it does not load."""
+        told = [worker.wait_until_ready() for worker in self._workers]
+        return told[0]
 
     def _call(self, text: str, problem: Problem, seconds: float) -> Outcome:
-        """For one of `_threads`."""
+        """Calls the function in the next idle worker. It blocks, so it is meant for one of `_threads`."""
         worker = self._idle.get()
         try:
             return worker.call(text, problem, seconds)
@@ -115,8 +99,10 @@ class _Relay:
 
 
 class _Worker:
-    def __init__(self, job: Job, output: BinaryIO) -> None:
-        self._job = job
+    """The parent's handle on one worker process, and on each process that replaces it."""
+
+    def __init__(self, loader: Loader, output: BinaryIO) -> None:
+        self._loader = loader
         self._output = output
         self._first: Outcome | None = None  # what the first of its processes loaded
         self._start()
@@ -137,7 +123,7 @@ class _Worker:
         )
         theirs.close()
         watched.close()
-        self._connection.send(self._job)
+        self._connection.send(self._loader)
         self._ready = False
 
     def wait_until_ready(self) -> Any:
@@ -147,10 +133,12 @@ class _Worker:
             except (EOFError, ConnectionError):
                 self._loaded = Outcome(None, "error", f"the process ended with status {self._process.wait()}")
             if self._loaded.status != "done":
-                raise UserError(f"Could not load {self._job.label}: {self._loaded.cause}{self._loaded.place}")
+                raise UserError(f"Could not load {self._loader.label}: {self._loaded.cause}{self._loaded.place}")
             self._first = self._first or self._loaded
             if self._loaded != self._first:
-                raise UserError(f"The code of {self._job.label} was edited while in use, and a new worker loaded it.")
+                raise UserError(
+                    f"The code of {self._loader.label} was edited while in use, and a new worker loaded it."
+                )
             self._ready = True
         return self._loaded.value
 
@@ -168,7 +156,7 @@ class _Worker:
         return Outcome(None, "timeout", f"it took more than {seconds:g} s")
 
     def _replace(self) -> int:
-        """Returns the old process's exit status."""
+        """Starts a new process, and returns the old one's exit status."""
         status = self.close()
         self._connection.close()
         self._lifeline.close()

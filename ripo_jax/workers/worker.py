@@ -12,7 +12,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ripo_jax.workers import outages
-from ripo_jax.workers.pool import Job, Outcome
+from ripo_jax.workers.pool import Loader, Outcome
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 def die_with_parent(lifeline: Connection) -> None:
@@ -30,15 +32,16 @@ def die_with_parent(lifeline: Connection) -> None:
 
 
 def serve(connection: Connection) -> None:
+    """Loads the function, sets the memory limit, and answers calls until the parent hangs up."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to every process; the trainer ends this one
-    job: Job = connection.recv()
+    loader: Loader = connection.recv()
     try:
-        function, about = job.load()
+        function, about = loader.load()
     except Exception as error:
         connection.send(_failure(error))
         return
     if sys.platform == "linux":
-        limit = int(job.memory_gb * 2**30)
+        limit = int(loader.memory_gb * 2**30)
         with contextlib.suppress(ValueError):  # the limit in force is lower already
             resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     connection.send(Outcome(about))
@@ -55,10 +58,14 @@ def serve(connection: Connection) -> None:
 
 
 def _failure(error: BaseException) -> Outcome:
-    """Its place is the deepest line that is neither ours nor generated."""
-    package = f"{Path(__file__).parents[1]}{os.sep}"
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((package, "<"))]
-    place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    """The outcome of an exception. Its place is the deepest line that is neither ours nor generated."""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file = frame.f_code.co_filename
+        is_a_cell = frame.f_globals.get("__name__") == "__main__" and file != "<string>"  # as <ipython-input-3>
+        is_generated = file.startswith("<") and not is_a_cell
+        if not is_generated and not file.startswith(_PACKAGE):
+            place = f" ({file}:{line})"
     return Outcome(None, "outage" if outages.is_outage(error) else "error", f"{type(error).__name__}: {error}", place)
 
 
