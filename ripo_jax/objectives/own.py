@@ -1,6 +1,8 @@
-"""A user's own objective: one function in their file."""
+"""A user's own objective: one function, in their file or passed as a value."""
 
+import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ripo_jax.core import own_code
+from ripo_jax.core import function_version, own_code
 from ripo_jax.core.errors import UserError, blamed_on
 from ripo_jax.objectives.base import DynamicSampling, Metrics, Objective
 from ripo_jax.objectives.batch import Batch
@@ -32,9 +34,12 @@ class Own(Objective):
 
     With a parameter `state`, whose default is the initial state, it returns a loss, metrics and the next state.
     The function's attributes `needs_reference` and `separable` stand for those of an `Objective`.
+
+    Each load makes a subclass, so it never equals an earlier one, whose globals `jax.jit` may have compiled in.
     """
 
-    _path: ClassVar[Path]
+    _name: ClassVar[str]  # as in the config
+    _path: ClassVar[Path]  # the file or the notebook's cell, for messages
     _function: ClassVar[Callable[..., Any]]
     _keys: ClassVar[tuple[str, ...]]
     _initial: ClassVar[Any]
@@ -45,7 +50,8 @@ class Own(Objective):
         if self._initial is not None:
             arguments["state"] = self.initial_state(0) if batch.state is None else batch.state
         hint = "" if self.needs_reference else "If it reads batch.ref_logp, set needs_reference = True on the function."
-        with blamed_on(self._path, hint if "ref_logp" in self._version.source else ""), own_code.beside(self._path):
+        imports = contextlib.nullcontext() if own_code.is_given(self._name) else own_code.beside(self._path)
+        with blamed_on(self._path, hint if "ref_logp" in self._version.source else ""), imports:
             result = type(self)._function(logp, batch, **arguments)
         results: list[Any] = list(result) if isinstance(result, tuple) else [result]
         results += [None, None]
@@ -75,15 +81,17 @@ class Own(Objective):
 
     @property
     def separable(self) -> bool:
-        return getattr(type(self)._function, "separable", False)
+        return _flag(type(self)._function, "separable")
 
     @property
     def needs_reference(self) -> bool:
-        return getattr(type(self)._function, "needs_reference", False)
+        return _flag(type(self)._function, "needs_reference")
 
 
 def load(name: str) -> Own:
     """The objective `file.py:function`, with the function's parameters as its own."""
+    if own_code.is_given(name):
+        raise own_code.not_at_hand("objective.name", name)
     file, _, function_name = name.rpartition(":")
     path = Path(file).expanduser()
     if not path.is_file():
@@ -92,7 +100,23 @@ def load(name: str) -> Own:
         found, version = own_code.run(path)
     if not callable(function := found.get(function_name)):
         raise UserError(f"{file} defines no function {function_name}.")
-    defaults = {p.name: p.default for p in list(inspect.signature(function).parameters.values())[2:]}
+    return _objective(name, path, function, version)
+
+
+def from_function(function: Callable[..., Any]) -> Own:
+    """The objective of a function that was passed as a value, with the function's parameters as its own."""
+    name = own_code.name_of(function)
+    path = _file_of(function) or Path(name)
+    try:
+        inspect.signature(function).bind_partial("logp", "batch")
+    except (TypeError, ValueError):
+        raise UserError(f"{name}: an objective must be a function that takes (logp, batch).") from None
+    return _objective(name, path, function, function_version.of(function, in_workers=False))
+
+
+def _objective(name: str, path: Path, function: Callable[..., Any], version: own_code.Version) -> Own:
+    """An instance of a new subclass of `Own`, which has a field for each of the function's parameters."""
+    defaults = _defaults(function)
     for key, default in defaults.items():
         if default is inspect.Parameter.empty or (type(default) not in _TYPES and key != "state"):
             raise UserError(f"{name}: the parameter {key} needs a default that is a number, text, a bool or None.")
@@ -104,6 +128,7 @@ def load(name: str) -> Own:
             raise UserError(f"{name}: state must hold numbers and arrays of them. For random draws there is batch.key.")
     fields = [(key, _TYPES[type(default)], default) for key, default in defaults.items()]
     namespace = {
+        "_name": name,
         "_path": path,
         "_function": function,
         "_keys": tuple(defaults),
@@ -116,6 +141,37 @@ def load(name: str) -> Own:
 def version_of(objective: Objective) -> own_code.Version | None:
     """The version of the code that a user's objective was loaded from, or None for a built-in one."""
     return objective._version if isinstance(objective, Own) else None
+
+
+def name_of(objective: Own) -> str:
+    """The name that a user's objective has in the config."""
+    return objective._name
+
+
+def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    """The parameters after `logp` and `batch`, less those that a partial has bound to what no config can hold."""
+    parameters = list(inspect.signature(function).parameters.values())[2:]
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    fixed = {key for key, value in bound.items() if type(value) not in _TYPES and key != "state"}
+    return {parameter.name: parameter.default for parameter in parameters if parameter.name not in fixed}
+
+
+def _flag(function: Callable[..., Any], name: str) -> bool:
+    """An attribute of the function, or of the function inside a partial."""
+    while isinstance(function, functools.partial) and not hasattr(function, name):
+        function = function.func
+    return getattr(function, name, False)
+
+
+def _file_of(function: Any) -> Path | None:
+    """Where the code of a function, a method, a partial or a callable instance was written."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return _file_of(function.func)
+    if callable(function) and not inspect.isroutine(function):
+        function = inspect.unwrap(type(function).__call__)
+    code = getattr(function, "__code__", None)
+    return Path(code.co_filename) if code else None
 
 
 def _layout(state: Any) -> Any:

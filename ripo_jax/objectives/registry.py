@@ -1,6 +1,6 @@
 """The objectives by name, and the rules for changing their parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ripo_jax.core.errors import UserError, unknown
@@ -57,7 +57,23 @@ def make(name: str, **params: Any) -> Objective:
     after = _changed(name, preset, params)
     objective = flat.assemble(type(preset), after)
     _require_effect(name, objective, {key for key in params if after[key] not in (before[key], "default")})
+    object.__setattr__(objective, "_made_as", name)  # for `section_of`; it is no field, so equality ignores it
     return objective
+
+
+def section_of(given: Objective | Callable[..., Any]) -> tuple[dict[str, Any], Objective]:
+    """The config's objective section and the objective to train with, for a function or for what `make` returned."""
+    if isinstance(given, Objective):
+        objective = given
+    elif callable(given) and not isinstance(given, type):
+        objective = own.from_function(given)
+    else:
+        raise UserError(
+            f"The objective must be a function or what objectives.make returns, but is of type {type(given).__name__}. "
+            "A name belongs in the config: recipe(name, objective)."
+        )
+    name = own.name_of(objective) if isinstance(objective, own.Own) else _built_in_name(objective)
+    return {"name": name, **flat.parameters(objective)}, objective
 
 
 def defaults(name: str) -> dict[str, Any]:
@@ -99,6 +115,27 @@ def widths(name: str, clip: Any) -> dict[str, Any]:
         return {}
     values = flat.all_values(preset)
     return {key: values[key] if clip == values["clip"] else "default" for key in ("eps_low", "eps_high")}
+
+
+def _built_in_name(objective: Objective) -> str:
+    """The name that `make` made it under, or else that of the preset from which it differs in the fewest keys."""
+    if hasattr(objective, "_made_as"):
+        return objective._made_as
+    refusal = UserError(
+        f"No config can describe this {type(objective).__name__}, since it or a part of it is not built in. "
+        "Pass a function of (logp, batch) that calls it."
+    )
+    names = [name for name, preset in _PRESETS.items() if type(preset) is type(objective)]
+    try:
+        values = flat.parameters(objective)
+    except (AttributeError, TypeError):  # no key picks one of its parts
+        raise refusal from None
+    if not names:
+        raise refusal
+    nearest = min(names, key=lambda name: len(values.items() ^ flat.parameters(_PRESETS[name]).items()))
+    if make(nearest, **values) != objective:
+        raise refusal
+    return nearest
 
 
 def _preset(name: str) -> Objective:
