@@ -7,7 +7,7 @@ from ripo_jax.core.problem import Problem
 
 
 class Reply(NamedTuple):
-    """It is inserted into the answer as `before + text + after`."""
+    """A tool's reply to one call. It is inserted into the answer as `before + text + after`."""
 
     text: str  # never read as special tokens, and cut to `tool.reply_tokens`
     before: str = ""  # these two are the tool's own markup, and are kept whole
@@ -16,13 +16,16 @@ class Reply(NamedTuple):
 
 
 class Tool(Protocol):
-    """A turn is what the model writes up to one of `stops`, to a stop token, or to `tool.turn_tokens`."""
+    """Something that an answer can call between its turns.
+
+    A turn is what the model writes up to one of `stops`, to a stop token, or to `tool.turn_tokens`.
+    """
 
     @property
     def stops(self) -> tuple[str, ...]: ...
 
     def wants_reply(self, turn: str) -> bool:
-        """If not, the answer is complete."""
+        """Whether the turn calls the tool. If not, the answer is complete."""
 
     def reply(self, turn: str, problem: Problem) -> Future[Reply]:
-        """Returns at once. A `UserError` in the future stops the run."""
+        """Starts the call, and returns at once. A `UserError` in the future stops the run."""

@@ -121,7 +121,8 @@ def _words_marked(text: str) -> str:
             return f" {word[0]} "
         return word[0] if word[0][0] in "\\\x02" else f"\x02{word[0]}\x03"
 
-    text, count = re.sub(r"\\(?:mathbf|mathit|boldsymbol) ?\{([A-Za-z])\}", r" \1", text), 1  # a variable
+    text = re.sub(r"\\(?:mathbf|mathit|boldsymbol) ?\{([A-Za-z])\}", r" \1", text)  # a variable
+    count = 1
     while count:
         text, count = _FONT.subn(lambda font: re.sub(rf"\\[a-zA-Z]+|\x02\w+\x03|{WORD}", mark, font[1][1:-1]), text)
     return text.replace("\x02", r"\text{").replace("\x03", "}")

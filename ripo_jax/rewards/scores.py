@@ -14,13 +14,17 @@ ALL_NONE = "task.reward returned None for every answer that it was given, which 
 
 
 class Grade(NamedTuple):
+    """What a reward made of one answer."""
+
     reward: float  # 0 unless graded
     status: Status = "graded"
     detail: str = ""
 
     def score(self, wrong: float) -> float:
-        """NaN if the answer is absent."""
-        return math.nan if self.status in ABSENT else wrong if self.status in WRONG else self.reward
+        """The number that the answer counts as: its reward, `wrong` if it got none, or NaN if it is absent."""
+        if self.status in ABSENT:
+            return math.nan
+        return wrong if self.status in WRONG else self.reward
 
     def as_row(self) -> dict[str, Any]:
         return {"reward": None if self.status in ABSENT else self.reward, "status": self.status}
@@ -40,9 +44,11 @@ def wrong_score(grades: Sequence[Grade], of_nothing: Callable[[], float | None])
 
 
 def values_with_nothing(grades: Sequence[Grade], of_nothing: Callable[[], float | None]) -> set[float]:
+    """The `values`, and the score `of_nothing` if some answer is `WRONG` and there are fewer than two."""
     given = values(grades)
     is_needed = len(given) < 2 and any(grade.status in WRONG for grade in grades)
-    return given | {score} if is_needed and (score := of_nothing()) is not None else given
+    score = of_nothing() if is_needed else None
+    return given if score is None else given | {score}
 
 
 def are_all_none(statuses: set[str]) -> bool:

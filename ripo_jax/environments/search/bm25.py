@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def _import_bm25s() -> ModuleType:
-    """If it can import `jax.lax`, it at once runs a top-k on the default device, and so claims the accelerator."""
+    """Imports bm25s with `jax.lax` hidden.
+
+    If it can import that, it at once runs a top-k on the default device, and so claims the accelerator.
+    """
     lax = sys.modules.get("jax.lax")
     sys.modules["jax.lax"] = None  # type: ignore[assignment]  # makes that import fail
     try:
@@ -41,7 +44,10 @@ _STOP_WORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
 
 
 class Index:
-    """It is built on first use. Scores and passages are mapped from the cache; only the vocabulary is read whole."""
+    """A BM25 index of a corpus, built on first use.
+
+    Scores and passages are mapped from the cache; only the vocabulary is read whole.
+    """
 
     def __init__(self, settings: Search) -> None:
         self._top_k = settings.top_k

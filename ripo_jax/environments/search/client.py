@@ -28,7 +28,10 @@ class _Failed(Exception):
 
 
 class Client:
-    """With `probe`, it asks the server once when it is made. Proxies and redirects are not followed."""
+    """A client of a retrieval server. Proxies and redirects are not followed.
+
+    With `probe`, it asks the server once when it is made.
+    """
 
     fingerprint = ""  # a server does not say what it holds
 

@@ -38,6 +38,8 @@ def run(source: str, setup: str, prelude: str, entry_point: str, incoming: int, 
 
 
 class _Program:
+    """The tests' connection to the program, which runs in another sandbox."""
+
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._wire = Wire(incoming, outgoing, lambda remote: remote._number, lambda number: _Remote(self, number))
 

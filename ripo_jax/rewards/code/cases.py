@@ -10,16 +10,22 @@ from ripo_jax.core.errors import UserError
 
 
 class Stdin(NamedTuple):
+    """A test that feeds the program text, and compares what it prints."""
+
     text: str
     expected: str
 
 
 class Call(NamedTuple):
+    """A test that calls the program's function, and compares what it returns."""
+
     arguments: list[Any]
     expected: Any
 
 
 class Assert(NamedTuple):
+    """A test written in Python, which passes unless it raises."""
+
     source: str
 
 
@@ -28,6 +34,8 @@ Case = Stdin | Call | Assert
 
 @dataclasses.dataclass(frozen=True)
 class Tests:
+    """A problem's tests, and the code that they share."""
+
     cases: list[Case]
     function: str = ""  # fn_name or entry_point
     prelude: str = ""  # runs before the program, and before each assert

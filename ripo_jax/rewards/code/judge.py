@@ -11,7 +11,7 @@ from ripo_jax.core.errors import UserError
 from ripo_jax.core.problem import Problem
 from ripo_jax.rewards.code import asserts, cases, comparison, fences, program, sandbox, seccomp
 from ripo_jax.rewards.code.settings import Code
-from ripo_jax.rewards.code.supervisor import Job
+from ripo_jax.rewards.code.supervisor import SandboxJob
 
 _UNSAFE = "Or set code.unsafe_no_sandbox=true, which lets the model's programs reach your files and network."
 
@@ -68,14 +68,14 @@ def _tests(problem: Problem) -> cases.Tests:
     return cases.parse(problem.answer)
 
 
-def _job(run: Callable[..., None], settings: Code) -> Job:
-    return Job(run, settings.timeout_s, int(settings.memory_gb * 2**30))
+def _job(run: Callable[..., None], settings: Code) -> SandboxJob:
+    return SandboxJob(run, settings.timeout_s, int(settings.memory_gb * 2**30))
 
 
 def _verdicts(source: str, tests: cases.Tests, settings: Code) -> Generator[bool, None, None]:
     """Whether each test passes. The sandboxes serve this one program, so no other can have left anything in them."""
 
-    def job(run: Callable[..., None], *arguments: object, stdin: str = "") -> Job:
+    def job(run: Callable[..., None], *arguments: object, stdin: str = "") -> SandboxJob:
         imports = ("numpy",) if "numpy" in source else ()
         return _job(functools.partial(run, source, *arguments), settings)._replace(stdin=stdin, imports=imports)
 

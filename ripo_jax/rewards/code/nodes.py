@@ -33,7 +33,7 @@ def list_values(node: ListNode | None) -> list[Any]:
 
 
 def tree_node(values: Iterable[Any]) -> TreeNode | None:
-    """From values in level order, with None for a missing child."""
+    """A tree, from values in level order, with None for a missing child."""
     nodes = [None if value is None else TreeNode(value) for value in values]
     children = iter(nodes[1:])
     for node in filter(None, nodes):

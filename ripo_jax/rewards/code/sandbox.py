@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ripo_jax.rewards.code import supervisor
-from ripo_jax.rewards.code.supervisor import Job
+from ripo_jax.rewards.code.supervisor import SandboxJob
 
 SCRATCH = 128 * 2**20  # bytes, with the test's input and the program's output
 PACKAGES = ("numpy", "sortedcontainers")  # what a program may import besides the standard library, if installed
@@ -37,13 +37,13 @@ class SandboxError(RuntimeError):
 
 
 class Sandbox:
-    """Runs one job at a time."""
+    """A running supervisor, which takes one job at a time."""
 
     def __init__(self, process: subprocess.Popen[bytes], channel: socket.socket) -> None:
         self._process = process
         self._channel = channel
 
-    def start(self, job: Job, handles: Sequence[int] = ()) -> None:
+    def start(self, job: SandboxJob, handles: Sequence[int] = ()) -> None:
         self._channel.settimeout(job.wall_s + SLACK_S)
         try:
             socket.send_fds(self._channel, [b"J"], handles)
@@ -118,7 +118,7 @@ def _packages() -> list[Path]:
 
 @functools.cache
 def _bubblewrap() -> list[str]:
-    """Its options. The interpreter often lives in the home folder, so its parts are mounted alone, and elsewhere."""
+    """Bubblewrap's options. Python often lives in the home folder, so its parts are mounted alone, and elsewhere."""
     libraries = dict.fromkeys(["lib", sys.platlibdir])
     executable = str(Path(sys.executable).resolve())
     mounts = {path: path for path in ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")}

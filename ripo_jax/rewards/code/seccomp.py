@@ -48,16 +48,32 @@ _IOCTL = (16, 29)
 _SECCOMP = (317, 277)
 _CLONE_THREAD = 0x10000
 
-_LOAD, _EQUALS, _HAS_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06  # classic BPF
-_NUMBER, _ARCH, _ARGUMENTS = 0, 4, 16  # offsets in struct seccomp_data
-_ALLOW, _ASK, _REFUSE = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS  # on ENOSYS, libc tries an older call
-_RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1  # SECCOMP_IOCTL_NOTIF_*
+# The instructions of classic BPF.
+_LOAD = 0x20
+_EQUALS = 0x15
+_HAS_BIT = 0x45
+_RETURN = 0x06
+
+# Offsets in struct seccomp_data.
+_NUMBER = 0
+_ARCH = 4
+_ARGUMENTS = 16
+
+# What a filter can decide.
+_ALLOW = 0x7FFF0000
+_ASK = 0x7FC00000
+_REFUSE = 0x50000 | errno.ENOSYS  # on ENOSYS, libc tries an older call
+
+# For answering an _ASK.
+_RECEIVE = 0xC0502100  # SECCOMP_IOCTL_NOTIF_RECV
+_SEND = 0xC0182101  # SECCOMP_IOCTL_NOTIF_SEND
+_CONTINUE = 1  # SECCOMP_USER_NOTIF_FLAG_CONTINUE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def watch_threads() -> int:
-    """From now on a new thread, here or in a child, waits for `admit_thread`. The result is readable while one does."""
+    """Makes new threads, here or in a child, wait for `admit_thread`. The result is readable while one waits."""
     return _install(_when(_CLONE, 0, _HAS_BIT, _CLONE_THREAD, _ASK) + _step(_RETURN, _ALLOW), flags=8)  # NEW_LISTENER
 
 

@@ -27,13 +27,18 @@ from ripo_jax.rewards.code import seccomp
 MAX_OUTPUT = 16 * 2**20  # bytes, of standard output or any other file
 MAX_THREADS = 64  # started by one job
 MAX_FILES = 1000  # in the scratch folder
-STDIN, STDOUT = ".stdin", ".stdout"  # in the scratch folder
+
+# The files, in the scratch folder, that hold a job's input and output.
+STDIN = ".stdin"
+STDOUT = ".stdout"
 
 STARTED = b"S"  # sent once the job is confined, and before any of the job's code runs
 REPORT = struct.Struct("?Q")  # whether the job succeeded, and the length of the output that follows
 
 
-class Job(NamedTuple):
+class SandboxJob(NamedTuple):
+    """One run of a function in the sandbox, with its input and its limits."""
+
     run: Callable[..., None]  # is given the file descriptors that came with the job, and fails by raising
     cpu_s: float
     memory: int  # bytes
@@ -56,20 +61,22 @@ def serve(host: socket.socket, sandboxed: bool) -> NoReturn:
     own = [ended, wake]
     threads = None
     if sandboxed:
-        own.append(threads := seccomp.watch_threads())
+        threads = seccomp.watch_threads()
+        own.append(threads)
         seccomp.allow_list()  # once, not in each fork
     while True:
         message, handles, _, _ = socket.recv_fds(host, 1, 2)
         if not message:
             os._exit(0)
         with host.makefile("rb") as stream:
-            job: Job = pickle.load(stream)
+            job: SandboxJob = pickle.load(stream)
         for name in job.imports:
             importlib.import_module(name)
         Path(STDIN).write_bytes(job.stdin.encode(errors="replace"))
         with Path(STDOUT).open("w+b") as output:
             gc.freeze()  # or the fork's collector would copy every page
-            if not (child := os.fork()):
+            child = os.fork()
+            if child == 0:
                 _confine(job, host, [*own, output.fileno()], sandboxed)
                 _run(job, handles)
             for handle in handles:
@@ -82,7 +89,7 @@ def serve(host: socket.socket, sandboxed: bool) -> NoReturn:
         host.sendall(REPORT.pack(succeeded, len(printed)) + printed)
 
 
-def _confine(job: Job, host: socket.socket, own: list[int], sandboxed: bool) -> None:
+def _confine(job: SandboxJob, host: socket.socket, own: list[int], sandboxed: bool) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGCHLD, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -106,8 +113,8 @@ def _confine(job: Job, host: socket.socket, own: list[int], sandboxed: bool) -> 
     signal.setitimer(signal.ITIMER_PROF, job.cpu_s)
 
 
-def _run(job: Job, handles: list[int]) -> NoReturn:
-    """It skips the interpreter's own shutdown, which takes several times as long as a usual test."""
+def _run(job: SandboxJob, handles: list[int]) -> NoReturn:
+    """Runs the job and exits. It skips the interpreter's shutdown, which takes several times as long as a test."""
     try:
         job.run(*handles)
         os._exit(0)
@@ -126,17 +133,21 @@ def _limit(kind: int, value: int, raisable: bool = False) -> None:
     resource.setrlimit(kind, (value, ceiling if raisable else value))
 
 
-def _wait(child: int, job: Job, host: socket.socket, ended: int, threads: int | None) -> bool:
+def _wait(child: int, job: SandboxJob, host: socket.socket, ended: int, threads: int | None) -> bool:
     """Whether the child exited with status 0, within its limits."""
     deadline = time.monotonic() + job.wall_s
     started = 0
     hung_up = False
     watched = [host.fileno(), ended] if threads is None else [host.fileno(), ended, threads]
-    while not hung_up and time.monotonic() < deadline and started <= MAX_THREADS and not (threads and _littered()):
+    while not hung_up and time.monotonic() < deadline:
+        if started > MAX_THREADS or (threads and _littered()):
+            break
         ready = select.select(watched, [], [], 0.05)[0]
         hung_up = host.fileno() in ready
-        if threads in ready and (started := started + 1) <= MAX_THREADS:
-            seccomp.admit_thread(threads)
+        if threads in ready:
+            started += 1
+            if started <= MAX_THREADS:
+                seccomp.admit_thread(threads)
         if ended in ready:
             os.read(ended, 64)
             found, status, usage = os.wait4(child, os.WNOHANG)
@@ -149,10 +160,12 @@ def _wait(child: int, job: Job, host: socket.socket, ended: int, threads: int | 
 
 
 def _littered() -> bool:
-    """Empty files take none of the scratch folder's bytes, but they do take the kernel's memory."""
+    """Whether there are too many files. Empty ones take none of the scratch folder's bytes, but kernel memory."""
     scratch = os.statvfs(".")
     return scratch.f_files - scratch.f_ffree > MAX_FILES
 
 
 def main() -> None:
-    serve(socket.socket(fileno=int(sys.argv.pop())), sandboxed=sys.argv.pop() == "sandboxed")
+    host = socket.socket(fileno=int(sys.argv.pop()))
+    mode = sys.argv.pop()
+    serve(host, sandboxed=mode == "sandboxed")

@@ -20,6 +20,8 @@ from ripo_jax.rewards.code import nodes
 
 
 class Form(NamedTuple):
+    """How a value of one type is taken apart for sending, and built again."""
+
     parts: Callable[[Any], Iterable[Any]]
     build: Callable[[list[Any]], Any]
 
@@ -41,7 +43,7 @@ def _by_fields(kind: Callable[..., Any], *names: str) -> Form:
 
 
 def _by_iso_text(kind: Any) -> Form:
-    """A time zone with rules arrives as its offset at that moment."""
+    """The form of a date or a time. A time zone with rules arrives as its offset at that moment."""
     return Form(lambda value: [value.isoformat()], lambda parts: kind.fromisoformat(*parts))
 
 
@@ -76,7 +78,7 @@ FORMS = {kind.__name__: form for kind, form in _STANDARD.items()} | {
 
 
 def form_of(value: Any) -> str | None:
-    """Its key in `FORMS`, if it has one. An instance of a subclass takes the form of the standard class."""
+    """The value's key in `FORMS`, if it has one. An instance of a subclass takes the form of the standard class."""
     kind = type(value)
     if kind is type:
         return "type" if value in _TYPES.values() else None

@@ -38,6 +38,8 @@ _LABELS = re.compile(r"(?<![A-Za-z])(?:[A-J]+|[a-j]|(?=[a-e]{2})a?b?c?d?e?)(?![A
 
 
 class Choice(NamedTuple):
+    """One option of a multiple-choice question."""
+
     letter: str
     option: str  # may be empty
 

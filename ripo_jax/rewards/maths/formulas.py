@@ -93,7 +93,9 @@ def _squeezed(latex: str) -> str:
 
 
 def _holds(test: Callable[[Any, Any], Any], first: str, second: str) -> bool:
-    if (one := _parse(first)) is None or (other := _parse(second)) is None:
+    one = _parse(first)
+    other = None if one is None else _parse(second)
+    if other is None:
         return False
     try:
         return bool(test(one.doit(), other.doit()))
@@ -138,15 +140,18 @@ def _decimal(latex: str) -> decimal.DecimalTuple | None:
 
 
 def _is_float_of(gold: str, answer: str) -> bool:
-    """A gold such as 0.30000000000000004 was computed in floating point, and its last digits are noise."""
+    """Whether the gold is the answer but for the noise of floating point, as 0.30000000000000004 is 0.3."""
     is_float = re.fullmatch(r"-?\d{1,9}\.\d+", gold) and len(gold.replace(".", "").lstrip("-0")) in (16, 17)
-    return (
-        bool(is_float) and len(answer) != len(gold) and _holds(lambda a, b: abs(a - b) < abs(a) / 10**15, gold, answer)
-    )
+    if not is_float or len(answer) == len(gold):
+        return False
+    return _holds(lambda a, b: abs(a - b) < abs(a) / 10**15, gold, answer)
 
 
 def _readings(text: str) -> list[str]:
-    """In LaTeX the e of 4.5e33 is Euler's number. Only where it might well be, as in 2e-1, are there two readings."""
+    """The formulas that the text may mean.
+
+    In LaTeX the e of 4.5e33 is Euler's number. Only where it might well be, as in 2e-1, are there two readings.
+    """
     powers = _SCIENTIFIC.sub(lambda match: f"{match[1]}\\times10^{{{int(match[2])}}}", text)
     doubtful = any(_MAY_BE_EULER.fullmatch(match[0]) for match in _SCIENTIFIC.finditer(text))
     return [_latex(powers), _latex(re.sub(r"(?<=\d)e(?=[+-])", " e ", text))] if doubtful else [_latex(powers)]
@@ -159,9 +164,10 @@ def _latex(text: str) -> str:
     )
     text = re.sub(r"(?<![a-zA-Z\\])[a-z]{2,}", lambda word: f"\\{word[0]}" if word[0] in NAMES else word[0], text)
     text = re.sub(r"\\inf(?:inity)?\b", r"\\infty", text).replace("**", "^").replace("*", r"\cdot ").replace("%", r"\%")
-    while (opens := re.search(r"(?:\^|\\sqrt(?:\[\d+\])?) ?\(", text)) and (
-        end := notation.closing(text, opens.end() - 1)
-    ):
+    while opens := re.search(r"(?:\^|\\sqrt(?:\[\d+\])?) ?\(", text):  # 2^(x) becomes 2^{x}, and so for a root
+        end = notation.closing(text, opens.end() - 1)
+        if not end:
+            break
         text = f"{text[: opens.end() - 1]}{{{text[opens.end() : end]}}}{text[end + 1 :]}"
     text = re.sub(r"\^ ?(-?\d+(?:\.\d+)?)(?!\\frac)", r"^{\1}", text)
     text = re.sub(r"(\\sqrt(?:\[\d+\])?) ?(\d+|\w|\\pi)", r"\1{\2}", text)

@@ -17,6 +17,8 @@ _FORMS = [
 
 
 class Numeral(NamedTuple):
+    """A whole number as it is written in some base."""
+
     digits: str
     base: int
 

@@ -26,7 +26,7 @@ def is_asked_for(prompt: str) -> bool:
 
 
 def counts(prompt: str, gold: str) -> bool:
-    """It does, unless there is no prompt or the prompt asks for a set, such as the roots of an equation."""
+    """Whether order counts. It does, unless the prompt is empty or asks for a set, such as an equation's roots."""
     if not prompt.strip() or _ANY_ORDER.search(prompt):
         return False
     if is_asked_for(prompt) or _is_shuffled_in(prompt, gold):

@@ -14,12 +14,16 @@ _HIGH = r"\infty"
 
 
 class Span(NamedTuple):
+    """One interval of the number line."""
+
     brackets: str  # such as "[)"
     low: str
     high: str
 
 
 class Region(NamedTuple):
+    """A union of intervals."""
+
     variables: set[str]  # empty if it names none
     spans: list[Span]
 

@@ -32,6 +32,8 @@ _SUM_OF_LETTERS = re.compile(r"[A-Za-z](?: ?[+-] ?[A-Za-z])*")
 
 
 class Items(NamedTuple):
+    """An answer of several values: a list, a set or a tuple."""
+
     form: str  # "list" without brackets, "set", or the brackets of a tuple
     items: list[str]
 
@@ -87,17 +89,21 @@ def _same_items(gold: str, answer: str) -> bool:
 
 
 def _fit_as_tuples(gold: Items, answer: Items) -> bool:
-    """A pair may be an interval, so its brackets count, and it is not the list of two solutions."""
+    """Whether the two forms can stand for one tuple.
+
+    A pair may be an interval, so its brackets count, and it is not the list of two solutions.
+    """
     is_pair = len(gold.items) == 2
     if "set" in (gold.form, answer.form):
         return False
     if gold.form == "list":
-        return answer.form in ("()", "<>") and bool(_variables(gold)) if is_pair else True
+        return not is_pair or (answer.form in ("()", "<>") and bool(_variables(gold)))
     if answer.form == "list":
         names = _variables(answer)
         is_unnamed = not any(_named(item)[0] for item in answer.items)
         is_interval = is_pair and (gold.form not in ("()", "<>") or any("infty" in item for item in gold.items))
-        return not is_interval and (is_unnamed or bool(names) and names == sorted(names))
+        is_in_order = bool(names) and names == sorted(names)
+        return not is_interval and (is_unnamed or is_in_order)
     return not is_pair or gold.form == answer.form or {gold.form, answer.form} == {"()", "<>"}
 
 

@@ -62,12 +62,17 @@ _PART = re.compile(
 
 
 class Quantity(NamedTuple):
+    """A value, as text, with its unit."""
+
     value: str
     unit: Unit
 
 
 def read(text: str, expected: Unit = NONE) -> Quantity:
-    """The t of 5t is a variable. Single letters are a unit only in a text font, or where that unit is `expected`."""
+    """Splits a text into its value and its unit.
+
+    The t of 5t is a variable. Single letters are a unit only in a text font, or where that unit is `expected`.
+    """
     text = _FRACTION.sub(r"\1/\2", _ORDINAL.sub("", text))
     currency = ""
     if priced := _CURRENCY.fullmatch(text):
@@ -80,17 +85,23 @@ def read(text: str, expected: Unit = NONE) -> Quantity:
             continue
         scale, rest = _scale(_spelt_out(tail))
         unit = _price_unit(currency, rest) if currency else _unit(rest)
-        if unit is not None and (scale > 1 or (unit and unit == expected) or _is_marked(value, text[len(value) :])):
+        if unit is None:
+            continue
+        is_expected = bool(unit) and unit == expected
+        if scale > 1 or is_expected or _is_marked(value, text[len(value) :]):
             return Quantity(value if scale == 1 else rf"({value})\cdot {scale}", unit)
     return Quantity(text, _unit(currency) or NONE)
 
 
 def agree(gold: Unit, answer: Unit) -> bool:
-    """Either may go unsaid, and so may the scale of a temperature."""
+    """Whether two units agree. Either may go unsaid, and so may the scale of a temperature."""
     said = [{name for name, _ in unit} for unit in (gold, answer)]
     if {"degree"} in said and said[0] | said[1] in ({"degree", "celsius"}, {"degree", "fahrenheit"}):
         return True
-    return not gold or not answer or ((gold <= answer or answer <= gold) and gold ^ answer <= _QUALIFIERS)
+    if not gold or not answer:
+        return True
+    one_holds_the_other = gold <= answer or answer <= gold
+    return one_holds_the_other and (gold ^ answer) <= _QUALIFIERS
 
 
 def is_noun(word: str) -> bool:
@@ -105,7 +116,10 @@ def _price_unit(currency: str, text: str) -> Unit | None:
     if unit is None or any(name in _MONEY and power > 0 for name, power in unit - money):
         return None
     first, _, rest = text.strip("( )").partition(" ")
-    return money | (unit & _QUALIFIERS) if _AFTER_PRICE.match(rest if _unit(first) == money else text) else None
+    after_price = rest if _unit(first) == money else text
+    if not _AFTER_PRICE.match(after_price):
+        return None
+    return money | (unit & _QUALIFIERS)
 
 
 def _may_have_unit(value: str, tail: str) -> bool:

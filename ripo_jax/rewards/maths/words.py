@@ -28,14 +28,15 @@ def is_text(gold: str) -> bool:
     if _QUOTED_LIST.fullmatch(text):
         return True
     runs = re.findall(notation.WORD, text)
-    if runs and all(run.lower() in formulas.NAMES or len(run) == 1 for run in runs) and max(map(len, runs)) > 1:
+    has_long_run = any(len(run) > 1 for run in runs)
+    if has_long_run and all(run.lower() in formulas.NAMES or len(run) == 1 for run in runs):
         return False  # pi, sin x
     items = [] if re.search(r"[\\^_+=]", text) else re.split(" ?[,;] ?", text)
     if any(_CODE.fullmatch(item) or (item.isalpha() and len(item) > 2) for item in items):
         return True
     # Hyphens and brackets are signs of a formula, as in ad-bc, unless there are real words beside them.
     is_prose = any(len(run) > 3 or formulas.is_word(run) for run in runs) or r"\text" in gold or "'" in text
-    punctuation = " ,;.'\"“”" + ("-()[]!?:&/" if is_prose and max(map(len, runs), default=0) > 1 else "")
+    punctuation = " ,;.'\"“”" + ("-()[]!?:&/" if is_prose and has_long_run else "")
     letters = [character for character in text if character not in punctuation]
     return len(letters) > 1 and all(unicodedata.category(letter)[0] in "LM" for letter in letters)
 
@@ -48,7 +49,8 @@ def equal(gold: str, answer: str) -> bool:
     if any(len(word) > 2 or word.lower() in _VERDICTS for word in wanted):
         wanted = [*map(_without_capital, wanted)]
         given = [*map(_without_capital, given)]
-    if wanted == given or (all(len(word) == 1 and word.isalpha() for word in wanted) and ["".join(wanted)] == given):
+    are_letters = all(len(word) == 1 and word.isalpha() for word in wanted)
+    if wanted == given or (are_letters and ["".join(wanted)] == given):
         return True
     # Letters such as xy may be a product, if the answer shows that it means one.
     may_be_product = re.fullmatch(r"[A-Za-z] ?[A-Za-z]|[b-df-hj-np-tv-z]{3}", gold) and gold.lower() not in _VERDICTS
@@ -63,5 +65,5 @@ def _words(text: str) -> list[str]:
 
 
 def _without_capital(word: str) -> str:
-    """A word may begin with a capital or not. Other capitals count, as in pH or CO."""
+    """The word without a leading capital. Other capitals count, as in pH or CO."""
     return word.lower() if word.istitle() or word.lower() in _CASELESS else word
