@@ -69,7 +69,7 @@ def _too_much_json(name: str) -> UserError:
     return UserError(f"{name} is over {MAX_JSON_BYTES:,} bytes, the limit for JSON. Use JSON Lines or Parquet.")
 
 
-def _too_large(where: str, limit: int) -> UserError:
+def too_large(where: str, limit: int) -> UserError:
     hint = "\nProgramming problems, read with --config.task.reward=code, may be longer." if limit == MAX_ROW else ""
     return UserError(f"{where}: the row has more than {limit:,} characters, which is the limit.{hint}")
 
@@ -81,7 +81,7 @@ def _measured(row: Row, limit: int) -> Row:
         item = pending.pop()
         size += len(item) if isinstance(item, str | bytes) else 1
         if size > limit:
-            raise _too_large(row.where, limit)
+            raise too_large(row.where, limit)
         if isinstance(item, dict | list | tuple):
             pending.extend(item.values() if isinstance(item, dict) else item)
     return row
@@ -91,7 +91,7 @@ def _lines(text: IO[str], name: str, limit: int) -> Iterator[str]:
     """Never holds more of a line than the limit."""
     for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
         if len(line.removesuffix("\n")) > limit:
-            raise _too_large(f"{name}, line {number}", limit)
+            raise too_large(f"{name}, line {number}", limit)
         yield line
 
 

@@ -17,7 +17,7 @@ from ripo_jax.tasks import code_rows as code
 from ripo_jax.tasks import golds, prompts, sources
 from ripo_jax.tasks import search_rows as search
 from ripo_jax.tasks.columns import Columns, find, get, text
-from ripo_jax.tasks.row_format import Layout
+from ripo_jax.tasks.row_format import RowFormat
 
 _PROMPTS = ("prompt", "problem", "question", "query", "messages")
 _ANSWERS = ("reward_model", "answer", "final_answer", "ground_truth")
@@ -31,7 +31,7 @@ def fingerprint(config: Config, tokenizer: Tokenizer, data_sets: DataSets) -> st
     try:
         texts = (
             (tokenizer.template.prompt(problem.messages, task.system_prompt), problem)
-            for problem in _distinct(task.train, sources.layout_of(task.train, asked), data_sets)
+            for problem in _distinct(task.train, sources.format_of(task.train, asked), data_sets)
         )
         encoded = ((tokenizer.encode_prompt(shown), problem) for shown, problem in texts)
         fitting = (pair for pair in encoded if len(pair[0]) <= config.rollout.max_prompt_tokens)
@@ -40,7 +40,7 @@ def fingerprint(config: Config, tokenizer: Tokenizer, data_sets: DataSets) -> st
         return None
 
 
-def _distinct(name: str, layout: Layout, data_sets: DataSets) -> Iterator[Problem]:
+def _distinct(name: str, layout: RowFormat, data_sets: DataSets) -> Iterator[Problem]:
     seen = set()
     with sources.numbers(layout):
         for row in sources.rows(name, layout, data_sets):
@@ -55,7 +55,7 @@ def _distinct(name: str, layout: Layout, data_sets: DataSets) -> Iterator[Proble
                     yield problem
 
 
-def _problem(columns: Columns, layout: Layout) -> Problem:
+def _problem(columns: Columns, layout: RowFormat) -> Problem:
     is_code = layout.task == "code"
     instruction = layout.instruction
     usual = code.prompt_names(columns, _PROMPTS) if is_code else _PROMPTS
