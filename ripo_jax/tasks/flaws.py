@@ -27,7 +27,7 @@ _HAN = re.compile("[\u4e00-\u9fff]")
 _LOST_BACKSLASH = re.compile(
     r"\x08[a-z]{2}|\f(?:rac|orall|box|lat)|\a(?:lpha|ngle|pprox|rc)|\v(?:ec|ar(?:phi|eps|noth)|dots)"
     r"|\t(?:imes\b|imes\d|ext(?:bf|it)?\{|heta\b|frac|riangle|an[({^\\])|\r(?:ight[^a-z]|ightarrow|ho\b|angle)"
-    r"|\neq[ \d]|\A\$?(?:\n(?:u|eg|abla)|\t(?:au|an))\b"
+    r"|\neq[ \d]|(?:\A|(?<=\A\$))(?:\n(?:u|eg|abla)|\t(?:au|an))\b"
 )
 _DECIMAL_COMMA = re.compile(r"[-−]?(?:\d+|\d{1,3}(?:[. ]\d{3})+),\d+(?:E[+-]\d+)? ?[%€]?")
 _THOUSANDS = re.compile(r"[-−]?[1-9]\d{0,2},\d{3} ?[%€]?")
@@ -36,7 +36,10 @@ _ALTERED = re.compile(rf"(?i:\d\d?(?:-|\. ){_MONTH}(?:-\d+)?|{_MONTH}[- ]\d\d)|\
 
 
 def unwinnable(gold: str, prompt: str, is_solution: bool) -> str | None:
-    """`is_solution` says that it came from a worked solution or a reply, where a few words are prose already."""
+    """The reason why no answer could match a gold, if there is one.
+
+    `is_solution` says that it came from a worked solution or a reply, where a few words are prose already.
+    """
     bare = re.sub(r"^\\text\{(.*)\}$", r"\1", gold.strip("$"))
     if is_cell_error(gold) or _PLACEHOLDER.fullmatch(bare.rstrip(".") or bare):
         return PLACEHOLDER
@@ -52,16 +55,25 @@ def is_cell_error(gold: str) -> bool:
 def lost_backslash(value: Any) -> str | None:
     r"""The first command in it that was typed with one backslash in JSON, where the `\f` of `\frac` is a form feed."""
     if isinstance(value, dict | list):
-        return next(filter(None, map(lost_backslash, value.values() if isinstance(value, dict) else value)), None)
-    if not (isinstance(value, str) and (found := _LOST_BACKSLASH.search(value))):
+        items = value.values() if isinstance(value, dict) else value
+        return next(filter(None, map(lost_backslash, items)), None)
+    found = _LOST_BACKSLASH.search(value) if isinstance(value, str) else None
+    if not found:
         return None
-    letter = "abtnvfr"[ord(found[0][0]) - ord("\a")]
-    return f"the \\{letter} of \\{letter}{re.split('[^a-z]', value[found.start() + 1 :][:20])[0]}"
+    letter = "abtnvfr"[ord(found[0][0]) - ord("\a")]  # these escapes have consecutive codes
+    following = value[found.start() + 1 :][:20]
+    rest_of_command = re.split("[^a-z]", following)[0]
+    return f"the \\{letter} of \\{letter}{rest_of_command}"
 
 
 def doubt(golds: Iterable[str], origin: str) -> str | None:
-    """Where semicolons part the cells, commas are as a rule decimal, so there even 1,234 is in doubt."""
-    for gold in golds if origin != "arrow" else ():  # no spreadsheet writes that
+    """The sign that a spreadsheet has altered a gold, if there is one.
+
+    Where semicolons part the cells, commas are as a rule decimal, so there even 1,234 is in doubt.
+    """
+    if origin == "arrow":  # no spreadsheet writes that
+        return None
+    for gold in golds:
         if _DECIMAL_COMMA.fullmatch(gold) and (origin == "semicolons" or not _THOUSANDS.fullmatch(gold)):
             return DECIMAL_COMMA
         if _ALTERED.fullmatch(gold):
@@ -70,7 +82,7 @@ def doubt(golds: Iterable[str], origin: str) -> str | None:
 
 
 def _is_prose(gold: str, prompt: str, is_solution: bool) -> bool:
-    """Sentences, and not words to be found in the prompt, as the gold of sorting or copying has."""
+    """Whether a gold is sentences, and not words from the prompt, as that of sorting or copying is."""
     if len(_HAN.findall(gold)) >= (8 if is_solution else 20):
         return gold not in prompt
     words = _WORD.findall(_MATHS.sub(" ", gold if is_solution else gold.partition(", where ")[0]).lower())

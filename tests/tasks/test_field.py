@@ -51,7 +51,8 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("name", ["grading.jsonl", "programs.jsonl"])
 def test_grade_gives_the_expected_rewards(name, capsys):
-    file, flags = needs.ROOT / "tests/data/field" / name, []
+    file = needs.ROOT / "tests/data/field" / name
+    flags = []
     if name == "programs.jsonl":
         needs.bubblewrap()
         flags = ["--config.task.reward=code"]
@@ -263,6 +264,8 @@ def test_a_few_lost_backslashes_are_counted_and_many_refused(load):
         with pytest.raises(UserError, match=rf"line 1: the \\{name[0]} of \\{name} has become"):
             load(row, *sound[:5])
     assert len(load(rows[0], name="published.parquet").problems) == 1
+    with pytest.raises(UserError, match=r"line 1: the \\n of \\nu has become"):
+        load({"prompt": "Which letter?", "answer": "$\nu$"})
 
 
 @pytest.mark.parametrize(
