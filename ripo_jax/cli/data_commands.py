@@ -20,6 +20,8 @@ from ripo_jax.rewards.code import cases
 from ripo_jax.rewards.grading import Grader, Reward
 from ripo_jax.rewards.scores import Grade
 from ripo_jax.tasks import catalogue, formats, overlap, sources
+from ripo_jax.tasks.sifting import Tally
+from ripo_jax.tasks.stored_responses import Response
 
 if TYPE_CHECKING:
     from ripo_jax.config import Config
@@ -31,59 +33,71 @@ _SHOWN = 500  # characters of an answer, which may be megabytes of tests
 
 
 def data(given: Namespace) -> None:
+    """Prints a summary of a source, or its problems as JSON Lines."""
     config = _config(given)
     tokenizer = _tokenizer(config)
-    layout = _layout(config, tokenizer)
+    row_format = _row_format(config, tokenizer)
     try:
-        source = sources.load(given.source, layout)
+        source = sources.load(given.source, row_format)
     except sources.WrongTask as error:
         if config:
             raise
         _log.info("Reading %s as --config.task.reward=%s does.", given.source, error.task)
-        layout = replace(layout, task=error.task)
-        source = sources.load(given.source, layout)
+        row_format = replace(row_format, task=error.task)
+        source = sources.load(given.source, row_format)
     if given.json:
         _print(json.dumps(_as_row(problem)) for problem in source.problems)
     else:
-        _print(_summary(given.source, source, layout.task, config, tokenizer))
+        _print(_counts(given.source, source, row_format.task))
+        _print(_first_problem(given.source, source, row_format.task, config, tokenizer))
 
 
 def grade(given: Namespace) -> None:
+    """Prints the grade of each response in a file."""
     config = _config(given)
-    layout = _layout(config)
-    reward = Reward()
-    workers = 2
-    require_finished = False
-    if config:
-        task = config.task
-        reward = config.grading
-        workers = task.workers
-        require_finished = task.require_finished
-        if (known := catalogue.KNOWN.get(task.train)) and "task.answer_format" not in given.overrides:
-            layout = replace(layout, answer_format=known.answer_format)  # for rows that name none
-    rows = sources.responses(given.file, layout)
-    if not rows:
+    row_format = _row_format(config)
+    known = catalogue.KNOWN.get(config.task.train) if config else None
+    if known and "task.answer_format" not in given.overrides:
+        row_format = replace(row_format, answer_format=known.answer_format)  # for rows that name none
+    responses = sources.responses(given.file, row_format)
+    if not responses:
         raise UserError(f"{given.file} has no rows.")
 
-    grades: list[Grade] = []
-    with Grader(reward, min(workers, len(rows))) as grader:
+    if config:
+        grades = _grades(responses, config.grading, config.task.workers, config.task.require_finished)
+    else:
+        grades = _grades(responses, Reward(), workers=2, require_finished=False)
+    _print(json.dumps(grade.as_row()) for grade in grades)
+    _report(grades)
+
+
+def _grades(responses: list[Response], reward: Reward, workers: int, require_finished: bool) -> list[Grade]:
+    """Each response's grade, with the reward that a run would give it."""
+    with Grader(reward, min(workers, len(responses))) as grader:
         grader.wait_until_ready()
 
-        def start(response: str, problem: Problem | None, finished: bool) -> Future[Grade] | Grade:
-            if problem is None:
+        def start(response: Response) -> Future[Grade] | Grade:
+            if response.problem is None:
                 return Grade(0.0, "error", "its answer was too long for the run to store")
-            return grader.submit(response, problem) if finished or not require_finished else Grade(0.0, "no_answer")
+            if require_finished and not response.finished:
+                return Grade(0.0, "no_answer")
+            return grader.submit(response.text, response.problem)
 
-        for where, started in [(row[0], start(*row[1:])) for row in rows]:
-            grades.append(result := started if isinstance(started, Grade) else started.result())
+        started = [start(response) for response in responses]
+        grades = []
+        for response, pending in zip(responses, started, strict=True):
+            result = pending if isinstance(pending, Grade) else pending.result()
             if result.detail:
-                _log.warning("%s: not graded: %s", where, result.detail)
-        problem = next((problem for _, _, problem, _ in rows if problem), None)
+                _log.warning("%s: not graded: %s", response.where, result.detail)
+            grades.append(result)
+        problem = next((response.problem for response in responses if response.problem), None)
         wrong = scores.wrong_score(grades, lambda: grader.score_of_nothing(problem) if problem else 0.0)
-    grades = [grade._replace(reward=grade.score(wrong)) for grade in grades]
-    _print(json.dumps(grade.as_row()) for grade in grades)
+    return [grade._replace(reward=grade.score(wrong)) for grade in grades]
 
-    statuses = collections.Counter(result.status for result in grades)
+
+def _report(grades: list[Grade]) -> None:
+    """Logs the mean reward, and fails if the grades cannot be relied on."""
+    statuses = collections.Counter(grade.status for grade in grades)
     if statuses["outage"]:
         raise UserError(f"An outage left {statuses['outage']} responses without a grade.")
     if statuses["left_out"] == len(grades):
@@ -91,15 +105,18 @@ def grade(given: Namespace) -> None:
     counted = [grade.reward for grade in grades if grade.status not in scores.ABSENT]
     _log.info(
         "Mean reward %.4f over %d responses. No readable answer: %d. Time-outs: %d. Errors: %d.",
-        *(statistics.fmean(counted), len(counted)),
-        *(statuses["no_answer"], statuses["timeout"], statuses["error"]),
+        statistics.fmean(counted),
+        len(counted),
+        statuses["no_answer"],
+        statuses["timeout"],
+        statuses["error"],
     )
     if statuses["error"] == len(grades):
         raise UserError("Grading failed on every response.")
 
 
 def _config(given: Namespace) -> "Config | None":
-    """Overrides alone change the defaults, and need name neither a model nor a training set."""
+    """The config, if any is given. Overrides alone change the defaults, and need name no model or training set."""
     if not given.config and not given.overrides:
         return None
     from ripo_jax import config, config_files
@@ -113,9 +130,8 @@ def _config(given: Namespace) -> "Config | None":
             raise UserError(f"--config.{key} has no use here without --config. Keys under {', '.join(_SECTIONS)} do.")
         sections[section][field] = text
     base = config.Config()
-    return replace(
-        base, **{name: fields.build(type(getattr(base, name)), sections[name], f"{name}.") for name in sections}
-    )
+    built = {name: fields.build(type(getattr(base, name)), texts, f"{name}.") for name, texts in sections.items()}
+    return replace(base, **built)
 
 
 def _tokenizer(config: "Config | None") -> "Tokenizer | None":
@@ -127,7 +143,7 @@ def _tokenizer(config: "Config | None") -> "Tokenizer | None":
     return tokenizer.Tokenizer(hub.ModelFiles(config.model.path))
 
 
-def _layout(config: "Config | None", tokenizer: "Tokenizer | None" = None) -> sources.RowFormat:
+def _row_format(config: "Config | None", tokenizer: "Tokenizer | None" = None) -> sources.RowFormat:
     if config is None:
         return sources.RowFormat()
     from ripo_jax.tasks import prompts
@@ -136,17 +152,17 @@ def _layout(config: "Config | None", tokenizer: "Tokenizer | None" = None) -> so
 
 
 def _as_row(problem: Problem) -> dict[str, Any]:
-    row = {"prompt": problem.prompt if len(problem.messages) == 1 else problem.messages, "answer": problem.answer}
-    return row | ({"chat_template_kwargs": problem.template_arguments} if problem.template_arguments else {})
+    prompt = problem.prompt if len(problem.messages) == 1 else problem.messages
+    row: dict[str, Any] = {"prompt": prompt, "answer": problem.answer}
+    if problem.template_arguments:
+        row["chat_template_kwargs"] = problem.template_arguments
+    return row
 
 
-def _summary(
-    name: str, source: sources.Source, task: str, config: "Config | None", tokenizer: "Tokenizer | None"
-) -> Iterator[str]:
+def _counts(name: str, source: sources.Source, task: str) -> Iterator[str]:
+    """The lines that say what became of the source's rows."""
     problems = source.problems
-    first = problems[0]
-    text = problems[0].prompt
-    copies = collections.Counter(json.dumps(problem.messages) for problem in problems)
+    repeats = len(problems) - len({json.dumps(problem.messages) for problem in problems})
     yield f"Source:          {name}"
     yield f"Rows:            {source.rows}"
     if source.skipped:
@@ -158,14 +174,22 @@ def _summary(
     if source.doubtful:
         yield f"Doubtful:        {sum(tally.count for tally in source.doubtful.values())}, kept"
         yield from _tallies(source.doubtful)
-    yield f"Same prompt:     {len(problems) - len(copies)}, kept: each repeats a prompt, but differs in what is graded"
+    yield f"Same prompt:     {repeats}, kept: each repeats a prompt, but differs in what is graded"
     if task == "code":
         counts = [len(cases.parse(str(problem.answer))) for problem in problems]
         yield f"Tests:           median {statistics.median(counts):g}, most {max(counts)}"
     elif task not in ("search", "countdown"):
         yield f"Answer format:   {', '.join(dict.fromkeys(problem.answer_format for problem in problems))}"
-    yield f"Other columns:   {', '.join(first.extra) or 'none'}"
+    yield f"Other columns:   {', '.join(problems[0].extra) or 'none'}"
 
+
+def _first_problem(
+    name: str, source: sources.Source, task: str, config: "Config | None", tokenizer: "Tokenizer | None"
+) -> Iterator[str]:
+    """The lines that show the first problem, after those on what a config adds: lengths and overlaps."""
+    problems = source.problems
+    first = problems[0]
+    text = first.prompt
     system_prompt = config.task.system_prompt if config else "default"
     heading = "First prompt (with --config, as the model will see it):"
     if config and tokenizer:
@@ -174,7 +198,7 @@ def _summary(
         limit = config.rollout.max_prompt_tokens
         fitting = prompts.Prompts(name, tokenizer, config, limit, source)
         lengths = [len(prompt.tokens) for prompt in fitting]
-        shown = next(iter(fitting))
+        shown = fitting[0]
         first = shown.problem
         text = shown.text
         heading = "First prompt, as the model will see it:"
@@ -190,19 +214,20 @@ def _summary(
     yield f"\n{heading}\n{text}\n\nIts answer: {answer}"
 
 
-def _tallies(by_reason: dict[str, sources.Tally]) -> Iterator[str]:
+def _tallies(by_reason: dict[str, Tally]) -> Iterator[str]:
     for reason, tally in by_reason.items():
         yield f"  {tally.count} with {reason}"
         yield from (f"    {example}" for example in tally.examples)
 
 
 def _overlaps(name: str, problems: list[Problem], config: "Config") -> Iterator[str]:
+    """The lines that say which problems the config's other sources have too."""
     task = config.task
     for other in dict.fromkeys([task.train, *task.eval_sources]):
         if other in ("", name):
             continue
         try:
-            theirs = sources.load(other, _layout(config)).problems
+            theirs = sources.load(other, _row_format(config)).problems
         except UserError as error:
             yield f"Also in {other}: unknown. {str(error).splitlines()[0]}"
             continue

@@ -7,21 +7,30 @@ import os
 import platform
 from pathlib import Path
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+# The options of `mallopt`, from glibc's malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
+_ARENA_MAX = -8
+
 _GROWTH = 1.1
 
 
 def keep_freed_memory() -> None:
-    """It affects the whole process, so only the command line calls it. No other thread may have started."""
+    """Stops glibc from handing freed memory back to the system.
+
+    It affects the whole process, so only the command line calls it. No other thread may have started.
+    """
     if _cpu_with_glibc():
-        for option, value in {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1, _ARENA_MAX: 1}.items():
-            ctypes.CDLL(None).mallopt(option, value)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_MAX, 0)  # large blocks come from the heap too
+        libc.mallopt(_TRIM_THRESHOLD, -1)  # the heap never shrinks
+        libc.mallopt(_ARENA_MAX, 1)  # all threads share it
 
 
 class Trimmer:
-    """Small blocks split the memory that is kept, so large arrays find no room in it and the heap grows with the steps.
+    """Hands the heap's gaps back to the system, once the process is a tenth larger than one step needs.
 
-    Once the process is a tenth larger than one step needs, this hands the gaps back to the system.
+    Small blocks split the memory that is kept, so large arrays find no room in it and the heap grows with the steps.
     """
 
     def __init__(self) -> None:

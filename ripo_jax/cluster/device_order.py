@@ -51,12 +51,20 @@ def _boxes(devices: Block, size: int) -> list[Block]:
     chips = max(size * math.prod(whole) // len(devices), 1)  # in a box
     box = [1] * len(whole)
     for limit in (_extent(_hosts(devices)[0]), whole):
-        while math.prod(box) < chips and (axes := [a for a, n in enumerate(limit) if n % (2 * box[a]) == 0]):
-            box[min(axes, key=box.__getitem__)] *= 2
+        while math.prod(box) < chips:
+            can_double = [axis for axis, side in enumerate(limit) if side % (2 * box[axis]) == 0]
+            if not can_double:
+                break
+            shortest = min(can_double, key=lambda axis: box[axis])
+            box[shortest] *= 2
     if math.prod(box) != chips:
         return [devices]
     corner = min(tuple(device.coords) for device in devices)
-    return _grouped(devices, lambda d: tuple((x - low) // n for x, low, n in zip(d.coords, corner, box, strict=True)))
+
+    def box_of(device: jax.Device) -> Point:
+        return tuple((x - low) // side for x, low, side in zip(device.coords, corner, box, strict=True))
+
+    return _grouped(devices, box_of)
 
 
 def _ring_by_host(blocks: list[Block]) -> list[Block]:
@@ -103,7 +111,8 @@ def _is_grid(devices: Block) -> bool:
     if devices[0].platform != "tpu":
         return False
     hosts = _hosts(devices)
-    return all(map(_fills_box, [devices, *hosts])) and len({(_extent(own), len(own)) for own in hosts}) == 1
+    host_shapes = {(_extent(own), len(own)) for own in hosts}
+    return all(map(_fills_box, [devices, *hosts])) and len(host_shapes) == 1
 
 
 def _fills_box(devices: Block) -> bool:
@@ -116,7 +125,7 @@ def _extent(devices: Block) -> Point:
 
 
 def _hops(block: Block, others: list[Block]) -> int:
-    """To the nearest of the others."""
+    """The number of links to the nearest of the others."""
     return min(sum(abs(a - b) for a, b in zip(_place(block), _place(other), strict=True)) for other in others)
 
 

@@ -19,7 +19,7 @@ GPU_MEMORY_SHARE = 0.92  # what the command line lets JAX take; the rest is for 
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
-    """The figures are those of one device, which on TPU7x is half of a chip."""
+    """A kind of chip. The figures are those of one device, which on TPU7x is half of a chip."""
 
     name: str
     platform: str  # cpu, gpu or tpu
@@ -75,11 +75,13 @@ def named(text: str) -> Machines:
     """A TPU slice such as v5e:4x4 or v5p:2x2x2, several as in 2xv5e:4x4, or GPUs such as h100:16, in hosts of eight."""
     slices, one = split_slices(text)
     name, _, shape = one.partition(":")
-    name = name.partition("-")[0] if not shape else name  # so that the cloud's v5e-64 is told the form
+    if not shape:
+        name = name.partition("-")[0]  # so that the cloud's v5e-64 is told the form
     if name not in _CHIPS:
         raise unknown("chip", name, _CHIPS)
     example = _EXAMPLE_SIZES.get(name, "8")
-    if not re.fullmatch(re.sub(r"\d", lambda _: r"[1-9]\d{0,2}", example), shape):
+    sides = [r"[1-9]\d{0,2}"] * len(example.split("x"))
+    if not re.fullmatch("x".join(sides), shape):
         raise UserError(f"{text!r} needs its size after the colon, as in {name}:{example}.")
     chip = _CHIPS[name]
     in_slice = math.prod(map(int, shape.split("x")))
@@ -100,6 +102,7 @@ def present(devices: Sequence[jax.Device]) -> Machines:
 
 
 def claim_gpu_memory() -> None:
-    """Unless the user has chosen a share. JAX refuses to start if both the variable and its older name are set."""
+    """Lets JAX take most of a GPU's memory, unless the user has chosen a share."""
+    # JAX refuses to start if both the variable and its older name are set.
     if not (os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")):
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_SHARE)

@@ -46,7 +46,8 @@ def gather(work: Callable[[], T]) -> list[T]:
     outcomes = [outcome for _, outcome in messages]
     for host, (_, failure) in enumerate(outcomes):
         if failure:
-            failure = UserError(f"On host {host}: {failure}") if host and isinstance(failure, UserError) else failure
+            if host != 0 and isinstance(failure, UserError):
+                failure = UserError(f"On host {host}: {failure}")
             vars(failure)["on_every_host"] = True
             raise failure
     return [result for result, _ in outcomes]
@@ -71,7 +72,8 @@ def agree(own: Mapping[str, Any]) -> None:
     """Refuses hosts that see different things."""
     views = gather(lambda: own)
     for host, view in enumerate(views):
-        if differing := [key for key in {**views[0], **view} if view.get(key) != views[0].get(key)]:
+        differing = [key for key in {**views[0], **view} if view.get(key) != views[0].get(key)]
+        if differing:
             raise UserError(
                 f"Hosts 0 and {host} differ in {', '.join(differing)}. All need the same command and files."
             )
@@ -88,7 +90,10 @@ def on_leader(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _exchange(data: bytes) -> list[bytes]:
-    """Each host's message behind its length. Short ones take one round; all sizes are powers of 2, to compile few."""
+    """Every host's data.
+
+    Each sends its length first. Short messages take one round, and all sizes are powers of 2, so that few are compiled.
+    """
     message = len(data).to_bytes(8) + data
     width = 256
     while True:

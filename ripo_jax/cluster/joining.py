@@ -12,8 +12,8 @@ _BY_HAND = "Give each host --coordinator=HOST:PORT, --processes and --process-id
 
 
 def join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
-    """It must precede any use of a device."""
-    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM; see `stopping`
+    """Connects this process to the run's others, if it has any. It must precede any use of a device."""
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM; see `core.stopping`
     if coordinator:
         on_loopback = coordinator.startswith(("127.", "localhost:"))
         bind = coordinator if on_loopback else None  # None is every interface
@@ -27,14 +27,17 @@ def join(coordinator: str | None = None, processes: int | None = None, process_i
 
 
 def _join_under_slurm() -> None:
-    """JAX expects a task for each GPU. A task that has its node to itself takes them all."""
+    """Joins Slurm's other tasks. JAX expects one for each GPU, so a task alone on its node is given them all."""
     alone = os.environ["SLURM_NTASKS"] == os.environ.get("SLURM_STEP_NUM_NODES")
     gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) if alone else 0
     jax.distributed.initialize(local_device_ids=list(range(gpus)) or None, cluster_detection_method="slurm")
 
 
 def _join_on_tpus() -> None:
-    """GKE, Kaggle and Colab name the hosts in the environment. On a TPU VM, JAX asks the metadata server."""
+    """Joins the other hosts of a TPU slice.
+
+    GKE, Kaggle and Colab name the hosts in the environment. On a TPU VM, JAX asks the metadata server.
+    """
     named = _named_tpu_hosts()
     if named == 1:  # Kaggle's name for it is `local`, which JAX would try to look up for five minutes
         return
@@ -56,7 +59,7 @@ def _join_on_tpus() -> None:
 
 
 def _named_tpu_hosts() -> int:
-    """How many, over all slices; 0 if the environment names none."""
+    """How many TPU hosts the environment names, over all slices."""
     in_slice = os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
     slices = int(os.environ.get("MEGASCALE_NUM_SLICES") or 1)
     return len(in_slice.split(",")) * slices if in_slice else 0

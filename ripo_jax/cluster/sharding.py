@@ -29,19 +29,24 @@ _AUTO = (AxisType.Auto,) * len(MESH_AXES)
 def mesh_shape(
     devices: int, data: int = 1, fsdp: int | None = None, tensor: int = 1, width: int = 0, slices: int = 1
 ) -> tuple[int, int, int]:
-    """Unless given, `fsdp` takes every device that is left in a TPU slice, as far as it divides the model's `width`.
+    """The sizes of the mesh's axes: data, fsdp and tensor.
 
+    Unless given, `fsdp` takes every device that is left in a TPU slice, as far as it divides the model's `width`.
     Only `data` spans slices. The others exchange arrays in every layer, and the network between slices is slow.
     """
-    if slices > 1 and devices // slices % ((fsdp or 1) * tensor):
+    in_slice = devices // slices
+    least = (fsdp or 1) * tensor
+    if slices > 1 and in_slice % least:
         raise UserError(
-            f"mesh.fsdp × mesh.tensor is {(fsdp or 1) * tensor}, but must divide the {devices // slices} devices of "
+            f"mesh.fsdp × mesh.tensor is {least}, but must divide the {in_slice} devices of "
             f"one TPU slice, since only mesh.data may span the {slices} slices. Lower it, or use larger slices."
         )
     if not fsdp:
         data = math.lcm(data, slices)
-    left = max(devices // (data * tensor), 1)
-    shape = (data, fsdp, tensor) if fsdp else (data * left // math.gcd(left, width), math.gcd(left, width), tensor)
+        left = max(devices // (data * tensor), 1)
+        fsdp = math.gcd(left, width)
+        data *= left // fsdp
+    shape = (data, fsdp, tensor)
     if math.prod(shape) != devices:
         raise UserError(
             f"mesh.data × mesh.fsdp × mesh.tensor is {' × '.join(map(str, shape))}, "

@@ -26,7 +26,7 @@ for _name in ("gcsfs", "fsspec.prefetcher"):
 
 
 def path(text: str | os.PathLike[str]) -> epath.Path:
-    """A local path becomes absolute."""
+    """The path that a user typed. A local one becomes absolute."""
     text = os.fspath(text)
     if text.startswith("gs://"):
         return epath.Path(text)
@@ -48,7 +48,7 @@ def is_folder(place: epath.Path) -> bool:
 
 
 def _kind(place: epath.Path) -> str | None:
-    """None only if the disk or the bucket says that nothing is there."""
+    """Either "folder" or "file". It is None only if the disk or the bucket says that nothing is there."""
     with explained(place):
         try:
             folder = place.stat().is_directory if in_bucket(place) else stat.S_ISDIR(Path(place).stat().st_mode)
@@ -58,7 +58,7 @@ def _kind(place: epath.Path) -> str | None:
 
 
 def replace(file: epath.Path, text: str) -> None:
-    """A kill leaves the old file or the new one, never a part. In a bucket that holds for any write."""
+    """Writes a file so that a kill leaves the old one or the new one, never a part, as any write to a bucket does."""
     draft = file if in_bucket(file) else file.with_suffix(".tmp")
     draft.write_bytes(text.encode())
     if draft != file:
@@ -66,7 +66,7 @@ def replace(file: epath.Path, text: str) -> None:
 
 
 def append(file: epath.Path, data: bytes) -> None:
-    """An object in a bucket cannot grow, so there it is written anew."""
+    """Adds to a file. An object in a bucket cannot grow, so there it is written anew."""
     if in_bucket(file):
         file.write_bytes((file.read_bytes() if exists(file) else b"") + data)
     else:
@@ -94,7 +94,7 @@ def remove(folder: epath.Path) -> None:
 
 
 def refuse_zonal(folder: epath.Path) -> None:
-    """A zonal bucket takes no ordinary upload, which is how its lease would be written."""
+    """Refuses a zonal bucket. It takes no ordinary upload, which is how its lease would be written."""
     if not in_bucket(folder):
         return
     bucket, _, prefix = f"{folder}/".removeprefix("gs://").partition("/")

@@ -15,7 +15,7 @@ def home() -> Path:
 
 
 def folder(kind: str, name: str, build: Callable[[Path], None]) -> Path:
-    """`build` fills it under another name, so one that exists is whole."""
+    """A folder in the cache, made on first use. `build` fills it under another name, so one that exists is whole."""
     parent = home() / kind
     done = parent / name
     draft = parent / f"{name}.draft"

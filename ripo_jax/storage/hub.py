@@ -18,7 +18,8 @@ from ripo_jax.core import watchdog
 from ripo_jax.core.errors import UserError
 from ripo_jax.storage import cache
 
-_MADE, _MADE_VERSION = "countdown_model", 1  # a change to `warm_start` needs a new version
+_MADE = "countdown_model"
+_MADE_VERSION = 1  # a change to `tasks.warm_start` needs a new version
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _ADAPTER = "adapter_config.json"
@@ -59,6 +60,7 @@ class ModelFiles:
         return self.base.find(name)
 
     def _own(self, name: str) -> Path | None:
+        """As `find`, but without looking in the base model."""
         if self._local:
             return self._folder / name if (self._folder / name).is_file() else None
         with _explained(f"Could not fetch {name} of {self.path}"):
@@ -87,7 +89,10 @@ class ModelFiles:
     def stamp(self) -> str | None:
         """The revision, or a quick hash of the local weights. Stored evaluations are named by it, so it must stay."""
         own = self._quick_hash() if self._local else self.revision
-        return json.dumps([own, self.adapter, self.base and self.base.stamp()], sort_keys=True) if self.adapter else own
+        if not self.adapter:
+            return own
+        base = self.base.stamp() if self.base else None
+        return json.dumps([own, self.adapter, base], sort_keys=True)
 
     def _quick_hash(self) -> str:
         digest = hashlib.sha256()
@@ -130,14 +135,14 @@ class DataSets:
                     repo, repo_type="dataset", revision=self.revisions.get(repo), ignore_patterns="*"
                 )
             revision = self.revisions.setdefault(repo, Path(folder).name)
-            return [
-                file.path for file in huggingface_hub.get_cached_repo_tree(repo, repo_type="dataset", revision=revision)
-            ]
+            tree = huggingface_hub.get_cached_repo_tree(repo, repo_type="dataset", revision=revision)
+            return [file.path for file in tree]
 
     def file(self, repo: str, name: str) -> Path:
         with _explained(f"Could not fetch {name} of the data set {self._named(repo)} from the Hugging Face Hub"):
             path = _download(repo, name, self.revisions.get(repo), "dataset")
-        self.revisions.setdefault(repo, path.parents[name.count("/")].name)
+        snapshot = path.parents[name.count("/")]  # the cache names it by its commit
+        self.revisions.setdefault(repo, snapshot.name)
         return path
 
     def _named(self, repo: str) -> str:
@@ -170,15 +175,15 @@ def _revision(repo: str, asked: str | None) -> str:
 
 
 def _make(folder: Path) -> None:
-    """In a process of its own, on the CPU, whatever devices and hosts this one has."""
+    """Makes the model in a process of its own, on the CPU, whatever devices and hosts this one has."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
-    if subprocess.call(
-        [sys.executable, "-P", "-m", "ripo_jax.tasks.warm_start", folder], env=env, stdin=subprocess.DEVNULL
-    ):
+    command: list[str | Path] = [sys.executable, "-P", "-m", "ripo_jax.tasks.warm_start", folder]
+    if subprocess.call(command, env=env, stdin=subprocess.DEVNULL) != 0:
         raise UserError(f"Could not make {_MADE}. The cause is above.")
 
 
 def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error, if it has one."""
     if error is None:
         return None
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else _status(error.__cause__)

@@ -38,7 +38,7 @@ def _taken(folder: epath.Path, signature: bytes) -> Taken:
 
 
 class FileLock:
-    """The operating system frees it when the process ends."""
+    """A lock on a local folder. The operating system frees it when the process ends."""
 
     def __init__(self, folder: epath.Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,7 +57,7 @@ class FileLock:
             return b""
 
     def confirm(self) -> None:
-        """It cannot be lost."""
+        """Does nothing, since this lock cannot be lost."""
 
     def release(self) -> None:
         if self._lock.is_locked:
@@ -95,13 +95,13 @@ class Lease:
         self._keeper.start()
 
     def confirm(self) -> None:
-        """Call it before each write: a run that was frozen or cut off may have been replaced meanwhile."""
+        """Checks that the lease is still held. Call it before each write: a frozen run may have been replaced."""
         with self._mutex:
             if time.time() - self._written_at > LEASE_SECONDS / 4 and not self._released.is_set():
                 self._rewrite(self._name)
 
     def release(self) -> None:
-        """It neither fails nor waits out an outage, since a lease that stays behind runs out by itself."""
+        """Gives the lease up. It neither fails nor waits out an outage, since one left behind runs out by itself."""
         self._released.set()
         self._keeper.join(LEASE_SECONDS)
 
@@ -133,7 +133,7 @@ def acquire(folder: epath.Path) -> FileLock | Lease:
 
 @contextlib.contextmanager
 def held(folder: epath.Path) -> Iterator[None]:
-    """For a short piece of work, so it waits for another holder."""
+    """Holds a folder's lock for a short piece of work, and so waits for another holder."""
     while True:
         try:
             lock = acquire(folder)

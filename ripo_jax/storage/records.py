@@ -37,7 +37,7 @@ def write_record(run: epath.Path, record: Mapping[str, Any]) -> None:
 
 
 def editing_evaluations(run: epath.Path) -> contextlib.AbstractContextManager[None]:
-    """Around reading `eval.jsonl` and writing it anew, which training and any number of `eval`s may do at once."""
+    """The lock for reading `eval.jsonl` and writing it anew, which training and several `eval`s may do at once."""
     return locks.held(run / "eval")
 
 
@@ -49,7 +49,7 @@ def new_aside(run: epath.Path) -> epath.Path:
 
 
 def read_rows(file: epath.Path) -> list[dict[str, Any]]:
-    """A last line that a kill cut short is left out."""
+    """The rows of a file of JSON Lines, if it exists. A last line that a kill cut short is left out."""
     with storage.explained(file):
         lines = file.read_bytes().split(b"\n")[:-1] if storage.exists(file) else []
     return [_row(file, number, line) for number, line in enumerate(lines, 1) if line.strip()]
@@ -70,7 +70,7 @@ def as_lines(rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """The value with None for NaN and infinity, which JSON lacks."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -20,7 +20,7 @@ def test() -> Rows:
 
 
 def _held_out() -> list[tuple[int, int]]:
-    """Chosen by a hash, which unlike a random generator is the same in every release of every library."""
+    """The test's pairs, chosen by a hash: unlike a random generator, it is the same in every library's release."""
     pairs = sorted(itertools.combinations(_OPERANDS, 2), key=lambda pair: hashlib.sha256(bytes(pair)).digest())
     return [(a, b) if i % 2 else (b, a) for i, (a, b) in enumerate(pairs[:_HELD_OUT])]
 

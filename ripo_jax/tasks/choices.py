@@ -24,6 +24,8 @@ GOLD_NAMES = ("answerkey", "answer_key", "correct", "label", "answer_index")
 
 
 class Options(NamedTuple):
+    """The options of one row."""
+
     labels: list[str]  # the source's own
     texts: list[str]
 
@@ -34,12 +36,15 @@ class Options(NamedTuple):
         numbers = list(map(str, range(len(self.texts) + 1)))
         names: dict[Way, list[str]] = {"text": self.texts, "from 0": numbers[:-1], "from 1": numbers[1:]}
         found = {way: _LETTERS[own.index(gold)] for way, own in names.items() if gold in own}
-        return found | {"label": letters} if (letters := self._labelled(gold)) else found
+        if letters := self._labelled(gold):
+            found["label"] = letters
+        return found
 
     def _labelled(self, gold: str) -> str:
-        """As in `c`, `(C)`, `C. iron` or `A, C`."""
-        if (own := re.fullmatch(r"(?s)\(?(\w)[.):]\s*(.+)", gold)) and (own[1], own[2]) in zip(*self, strict=True):
-            gold = own[1]
+        """The letters of the options that a gold names by label, as in `c`, `(C)`, `C. iron` or `A, C`."""
+        with_text = re.fullmatch(r"(?s)\(?(\w)[.):]\s*(.+)", gold)
+        if with_text and with_text.groups() in zip(self.labels, self.texts, strict=True):
+            gold = with_text[1]
         labels = re.split(r", ?", gold.strip("().").upper())
         are_known = set(labels) <= set(self.labels)
         return ", ".join(_LETTERS[self.labels.index(label)] for label in labels) if are_known else ""
@@ -52,8 +57,14 @@ class Options(NamedTuple):
         return "\n".join(f"{letter}. {option}" for letter, option in zip(_LETTERS, self.texts, strict=False))
 
 
+class _Named(NamedTuple):
+    where: str
+    gold: Any
+    letters: dict[Way, str]  # what the gold stands for, in each way that it could
+
+
 def of(columns: Columns) -> Options | None:
-    """From a list, from ARC's `{label, text}`, from an object by letter, or from columns A, B, C and so on."""
+    """A row's options: from a list, ARC's `{label, text}`, an object by letter, or columns A, B, C and so on."""
     value: Any = decoded(get(columns, *_LIST_NAMES)) or _from_single_columns(columns)
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         value = dict(zip(value.get("label") or _LETTERS, value["text"], strict=False))
@@ -77,32 +88,40 @@ def way_of(rows: Iterable[tuple[str, Options, Any]]) -> Way:
 
     One row cannot tell: among the options 1, 2 and 3, a gold of 2 may be the second or the third.
     """
-    found = [(where, options.named_by(gold), gold) for where, options, gold in rows if text(gold)]
+    found = [_Named(where, gold, options.named_by(gold)) for where, options, gold in rows if text(gold)]
     every: list[Way] = ["label", "text", "from 0", "from 1"]
-    fits = {way: sum(way in letters for _, letters, _ in found) for way in every}
-    best, *others = ways = [way for way in every if fits[way] == max(fits.values())]
+    fits = {way: sum(way in row.letters for row in found) for way in every}
+    ways = [way for way in every if fits[way] == max(fits.values())]
+    best = ways[0]
     if fits[best] < _FITTING_SHARE * len(found):
-        where, _, gold = next(row for row in found if best not in row[1])
+        odd = next(row for row in found if best not in row.letters)
         raise UserError(
-            f"{where}: the answer {text(gold)[:60]!r} names no option in the way that the other rows do.\n"
+            f"{odd.where}: the answer {text(odd.gold)[:60]!r} names no option in the way that the other rows do.\n"
             "Give every answer as a letter, as the option's text, or as its place counted from 0."
         )
-    if "text" in ways[:2] and others and any(row[1].get(best) != row[1].get(others[0]) for row in found):
+    ties_with_text = len(ways) > 1 and "text" in ways[:2]
+    if ties_with_text and any(row.letters.get(best) != row.letters.get(ways[1]) for row in found):
         raise UserError(
-            f"{found[0][0]}: the answers could be the options' texts, or their letters or places.\n"
+            f"{found[0].where}: the answers could be the options' texts, or their letters or places.\n"
             "Give each as its letter with its text, as in C. iron."
         )
     if ways == ["from 0", "from 1"]:
         _log.warning("The answers could count the options from 0 or from 1. They are taken from 0, as in MMLU.")
-    return ways[0]
+    return best
 
 
 def _from_single_columns(columns: Columns) -> dict[str, str] | None:
-    """`a`, `b` and `c` also name a problem's numbers. So bare letters must reach D, and be capitals or the answer."""
+    """The options of a row that has a column for each.
+
+    `a`, `b` and `c` also name a problem's numbers. So bare letters must reach D, and be capitals or the answer.
+    """
     names = set(map(fold, columns))
-    is_answer = names >= set("abcd") and fold(text(get(columns, "answer", *GOLD_NAMES))) in names & set(_SINGLE[0])
-    bare = [("", _SINGLE[0])] if is_answer or columns.keys() >= set("ABCD") else []
-    for prefix, labels in [*bare, *itertools.product(_PREFIXES, _SINGLE)]:
+    letters = _SINGLE[0]
+    is_answer = names >= set("abcd") and fold(text(get(columns, "answer", *GOLD_NAMES))) in names & set(letters)
+    spellings = list(itertools.product(_PREFIXES, _SINGLE))
+    if is_answer or columns.keys() >= set("ABCD"):
+        spellings.insert(0, ("", letters))
+    for prefix, labels in spellings:
         if prefix + labels[0] in names:
             cells = [text(get(columns, prefix + label)) for label in labels]
             while cells and not cells[-1]:

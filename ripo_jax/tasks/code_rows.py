@@ -61,13 +61,15 @@ def _answer(columns: Columns) -> Any:
 
 
 def answer_names(columns: Columns, usual: Sequence[str]) -> Sequence[str]:
-    """Beside a column of tests, an `answer` may be a solution."""
+    """The names that the tests' column may have. Beside a column of tests, an `answer` may be a solution."""
     return usual if are_tests(_answer(columns)) else [*_TEST_NAMES, "test", *usual]
 
 
 def prompt_names(columns: Columns, usual: Sequence[str]) -> Sequence[str]:
-    """Beside TACO's own columns, a `prompt` is someone's rendering of `question` in their chat template."""
-    return [*(["question"] if "input_output" in columns else []), *usual, "description", "text"]
+    """The names that the statement's column may have."""
+    names = [*usual, "description", "text"]
+    # Beside TACO's own columns, a `prompt` is someone's rendering of `question` in their chat template.
+    return ["question", *names] if "input_output" in columns else names
 
 
 def without_bulk(extra: Columns) -> Columns:
@@ -122,12 +124,14 @@ def _plain(value: Any, columns: Columns) -> dict[str, Any]:
         return {"asserts": [value["functional"]]}
     if value is get(columns, "public_tests") and {"input", "output"} <= set(value):  # CodeContests
         groups = [group for name in _CONTEST_TESTS if isinstance(group := get(columns, name), dict)]
-        return {f"{side}s": [item for group in groups for item in group.get(side, [])] for side in ("input", "output")}
+        inputs = [item for group in groups for item in group.get("input", [])]
+        outputs = [item for group in groups for item in group.get("output", [])]
+        return {"inputs": inputs, "outputs": outputs}
     return value
 
 
 def _skywork(tests: dict[str, Any]) -> dict[str, Any]:
-    """A test that only defines a function would pass any program, so its call is added."""
+    """Skywork's tests as asserts. One that only defines a function would pass any program, so its call is added."""
     entry_point = text(tests.get("entry_point"))
     given = tests.get("assert_case") or tests["test_code"]
 

@@ -20,6 +20,7 @@ _NESTED = re.compile(r"""\s*(?:\[\s*["'{]|\[\s*\]\s*$|\{\s*["'])""")
 
 @functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
+    """A column's name in one spelling: `Final Answer` is `final_answer`."""
     return "_".join(name.lower().replace("-", " ").split())
 
 
@@ -27,12 +28,15 @@ def find(columns: Columns, names: Iterable[str]) -> tuple[str | None, Any]:
     """The first of `names` that is there, and its value. A dot reaches into a nested column."""
     keys = {fold(key): key for key in columns}
     for name in names:
-        if key := name if name in columns else keys.get(fold(name)):
+        key = name if name in columns else keys.get(fold(name))
+        if key:
             return key, columns[key]
         outer, dot, inner = name.partition(".")
         nested = get(columns, outer) if dot else None
-        if isinstance(nested, dict) and (found := find(nested, [inner]))[0]:
-            return name, found[1]
+        if isinstance(nested, dict):
+            inner_key, value = find(nested, [inner])
+            if inner_key:
+                return name, value
     return None, None
 
 
@@ -63,6 +67,7 @@ def decoded(value: Any) -> Any:
 
 
 def text(value: Any) -> str:
+    """A cell as trimmed text. A missing one is empty."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float):  # 142.0 is 142, and 1e-07 is written out: in LaTeX that e is Euler's number

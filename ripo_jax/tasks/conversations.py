@@ -44,7 +44,7 @@ def read(key: str | None, prompt: Any, columns: Columns, padded: bool) -> tuple[
 
 
 def template_arguments(columns: Columns, padded: bool, trusted: bool) -> dict[str, Any]:
-    """A column `tools` that holds no descriptions of functions is a column like any other."""
+    """What a row gives the chat template. A column `tools` with no descriptions of functions is like any other."""
     tools = decoded(get(columns, "tools"))
     settings = decoded(get(columns, "chat_template_kwargs"))
     if text(settings) and not isinstance(settings, dict) and not trusted:

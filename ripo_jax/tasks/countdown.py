@@ -46,7 +46,8 @@ def demonstration(rng: random.Random, steps: int) -> tuple[str, str]:
         a = unused.pop()
         b = unused.pop()
         sign = rng.choice(list(OPERATIONS))
-        a, b = (b, a) if sign == "-" and a < b else (a, b)
+        if sign == "-" and a < b:
+            a, b = b, a
         if not 0 < (result := OPERATIONS[sign](a, b)) <= _LARGEST:
             return demonstration(rng, steps)
         unused.append(result)
@@ -66,7 +67,7 @@ def _hands(split: Split) -> list[Hand]:
 
 @functools.cache
 def _problems(split: Split, level: int) -> list[tuple[Hand, int]]:
-    """One for each of the first hands that have a target of this level."""
+    """A hand and a target, for each of the first hands that have a target of this level."""
 
     def found() -> Iterator[tuple[Hand, int]]:
         for hand in _hands(split):
@@ -77,13 +78,13 @@ def _problems(split: Split, level: int) -> list[tuple[Hand, int]]:
 
 
 def _within(hand: Hand, steps: int) -> set[int]:
-    """What takes at most so many steps. The hand's own numbers take none."""
+    """The numbers that take at most so many steps. The hand's own numbers take none."""
     return {n for size in range(1, steps + 2) for part in itertools.combinations(hand, size) for n in _results(part)}
 
 
 @functools.cache
 def _results(numbers: Hand) -> set[int]:
-    """What all of them together can give."""
+    """The results of plays that use up all of the numbers."""
     if len(numbers) == 1:
         return set(numbers)
     found: set[int] = set()

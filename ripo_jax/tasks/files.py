@@ -48,17 +48,21 @@ def read(name: str, identity: parquet.Identity | None = None, limit: int = MAX_R
             raise _too_much_json(name)
         stored: Any
         stream: Any
-        with path.open("rb") as stored, gzip.open(stored) if name.lower().endswith(".gz") else stored as stream:
+        is_zipped = name.lower().endswith(".gz")
+        with path.open("rb") as stored, gzip.open(stored) if is_zipped else stored as stream:
             try:
-                if suffix in (".parquet", ".arrow"):
-                    rows = parquet.rows(stream, name, identity) if suffix == ".parquet" else parquet.arrow(stream, name)
-                    yield from (_measured(row, limit) for row in rows)
-                    return
-                with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
-                    if suffix in (".csv", ".tsv"):
-                        yield from _table(text, name, limit, usual)
-                    else:
-                        yield from (_json if suffix == ".json" else _json_lines)(text, name, limit)
+                if suffix == ".parquet":
+                    yield from (_measured(row, limit) for row in parquet.rows(stream, name, identity))
+                elif suffix == ".arrow":
+                    yield from (_measured(row, limit) for row in parquet.arrow(stream, name))
+                else:
+                    with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+                        if suffix in (".csv", ".tsv"):
+                            yield from _table(text, name, limit, usual)
+                        elif suffix == ".json":
+                            yield from _json(text, name, limit)
+                        else:
+                            yield from _json_lines(text, name, limit)
             except UnicodeDecodeError as error:
                 raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
             except (pyarrow.ArrowException, gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -75,6 +79,7 @@ def too_large(where: str, limit: int) -> UserError:
 
 
 def _measured(row: Row, limit: int) -> Row:
+    """The row, unless its cells come to more than `limit` characters."""
     size = 0
     pending = [row.value]
     while pending:
@@ -88,7 +93,7 @@ def _measured(row: Row, limit: int) -> Row:
 
 
 def _lines(text: IO[str], name: str, limit: int) -> Iterator[str]:
-    """Never holds more of a line than the limit."""
+    """The lines of a text. It never holds more of one than the limit."""
     for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
         if len(line.removesuffix("\n")) > limit:
             raise too_large(f"{name}, line {number}", limit)
@@ -99,7 +104,7 @@ def _parse(text: str, name: str, first_line: int) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        hint = " In JSON each backslash must be doubled, as in \\\\sqrt{2}." * ("escape" in error.msg)
+        hint = " In JSON each backslash must be doubled, as in \\\\sqrt{2}." if "escape" in error.msg else ""
         raise UserError(f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).{hint}") from error
     except (RecursionError, ValueError) as error:
         raise UserError(f"{name}, from line {first_line}: JSON nested too deeply, or too long a number.") from error
@@ -125,7 +130,7 @@ def _json(text: IO[str], name: str, limit: int) -> Rows:
 
 
 def _table(text: IO[str], name: str, limit: int, usual: Container[str]) -> Rows:
-    """Every cell stays text, as it was typed. Columns with no name are left out."""
+    """The rows of CSV or TSV. Every cell stays text, as it was typed. Columns with no name are left out."""
     first, separator, lines = _from_header(_lines(text, name, limit), usual)
     records = _records(lines, first, separator, name, limit)
     where, header = next(records, (name, []))
@@ -151,22 +156,27 @@ def _from_header(lines: Iterator[str], usual: Container[str]) -> tuple[int, str,
     A title may stand above it, so it is the first of the early lines with the most usual names.
     """
     early: list[str] = []
-    filled: list[int] = []
+    filled: list[int] = []  # the positions in `early` of the lines that could be the header
     while len(filled) < _HEADER_WITHIN and (line := next(lines, "")):
-        filled += [len(early)] * bool(line.strip() and not line.lower().startswith("sep="))  # Excel may write that
+        if line.strip() and not line.lower().startswith("sep="):  # Excel may write that
+            filled.append(len(early))
         early.append(line)
-
-    def separator(i: int) -> str:
-        return max(",;\t|", key=early[i].count)
-
-    def usual_names(i: int) -> int:
-        return len({name for cell in early[i].split(separator(i)) if (name := fold(cell.strip().strip('"'))) in usual})
-
     if not filled:
         return 1, ",", lines
+
+    def usual_names(position: int) -> int:
+        line = early[position]
+        names = {fold(cell.strip().strip('"')) for cell in line.split(_commonest_separator(line))}
+        return sum(name in usual for name in names)
+
     header = max(filled, key=usual_names)
     declared = [line[4] for line in early[:header] if line.lower().startswith("sep=") and line[4:].strip("\n")]
-    return header + 1, declared[0] if declared else separator(header), itertools.chain(early[header:], lines)
+    separator = declared[0] if declared else _commonest_separator(early[header])
+    return header + 1, separator, itertools.chain(early[header:], lines)
+
+
+def _commonest_separator(line: str) -> str:
+    return max(",;\t|", key=line.count)
 
 
 def _records(

@@ -29,15 +29,19 @@ class Structured(UserError):
 
 
 def for_own_reward(value: Any) -> str | list[str]:
-    """As it was stored, since the reward may decode it. Only GSM8K's working is taken off."""
+    """The gold as it was stored, since the reward may decode it. Only GSM8K's working is taken off."""
     values = value if isinstance(value, list) else [value]
     golds = [text(item) if isinstance(item, dict | list) else _after_hashes(text(item)) for item in values]
     return list(filter(None, golds)) if isinstance(value, list) else golds[0]
 
 
 def for_built_in(key: str | None, value: Any, prompt: str, trusted: bool) -> str | list[str]:
-    """A list as text is one answer if the prompt asks for a list. If `trusted`, so is an object as text."""
-    cell = ground_truth(outer) if isinstance(outer := decoded(value), dict) else value
+    """The final answer in a cell, or those of which any is right.
+
+    A list as text is one answer if the prompt asks for a list. If `trusted`, so is an object as text.
+    """
+    outer = decoded(value)
+    cell = ground_truth(outer) if isinstance(outer, dict) else value
     value = decoded(cell)
     if is_list_as_text(cell) and _ASKS_FOR_LIST.search(prompt):
         return text(cell)
@@ -51,8 +55,11 @@ def for_built_in(key: str | None, value: Any, prompt: str, trusted: bool) -> str
 
 
 def is_list_as_text(cell: Any) -> bool:
-    """Of several items."""
-    return isinstance(cell, str) and isinstance(items := decoded(cell), list) and len(items) > 1
+    """Whether a cell is text that holds a list of several items."""
+    if not isinstance(cell, str):
+        return False
+    items = decoded(cell)
+    return isinstance(items, list) and len(items) > 1
 
 
 def _are_plain(values: list[Any]) -> bool:
@@ -60,15 +67,20 @@ def _are_plain(values: list[Any]) -> bool:
 
 
 def listed(answer: str | list[str]) -> list[str]:
+    """An answer's alternatives that are not empty."""
     return list(filter(None, [answer] if isinstance(answer, str) else answer))
 
 
 def ground_truth(value: Any) -> Any:
-    """From within verl's `reward_model`."""
-    return inner[1] if isinstance(value, dict) and (inner := find(value, ["ground_truth"]))[0] else value
+    """The answer within verl's `reward_model`. Any other cell is returned as it is."""
+    if not isinstance(value, dict):
+        return value
+    key, inner = find(value, ["ground_truth"])
+    return inner if key else value
 
 
 def _after_hashes(gold: str) -> str:
+    """What follows GSM8K's `####`, without commas between thousands. Any other gold is returned as it is."""
     ending = _HASHES.search(gold.rpartition("\n")[2])
     return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", ending[1]) if ending else gold
 
@@ -93,6 +105,7 @@ def _in_boxes(solution: str) -> str:
     """
     start, *rest = _BOX.split(solution)
     values = [extraction.final_answer(f"\\boxed{part}", "boxed") for part in rest]
+    # The solution with an @ in place of each box.
     outline = "@".join(part.replace("@", "") for part in [start, *map(_after_box, rest)])
     *earlier, sentence = (part for part in _SENTENCE_END.split(outline) if "@" in part)
     last = values[-sentence.count("@") :]
@@ -116,6 +129,9 @@ def _after_box(text: str) -> str:
 
 
 def _after_marker(solution: str) -> str:
-    """The last that has a number or a formula, if any has: "the answer is right" may follow."""
-    found = [_ANSWER_END.split(part, maxsplit=1)[0].strip().rstrip(" .*") for part in _MARKER.split(solution)[1:]]
-    return next(reversed([answer for answer in found if re.search(r"[\d$\\]", answer)] or found), "")
+    """What follows the last "the answer is". One with a number or a formula wins: "the answer is right" may follow."""
+    after_markers = _MARKER.split(solution)[1:]
+    found = [_ANSWER_END.split(part, maxsplit=1)[0].strip().rstrip(" .*") for part in after_markers]
+    with_maths = [answer for answer in found if re.search(r"[\d$\\]", answer)]
+    best = with_maths or found
+    return best[-1] if best else ""

@@ -16,8 +16,12 @@ Identity = Callable[[list[str]], list[str]]  # of a file's columns, those that t
 _BATCH = 2048
 _STREAMED_BATCH = 64  # a row of tests may have megabytes
 _BYTES = pyarrow.large_binary()
-# UTF-8 never holds the last four, so the parts of a key cannot run together.
-_NOTHING, _OPEN, _CLOSE, _END, _NULL = (pyarrow.scalar(b, _BYTES) for b in (b"", b"\xfc", b"\xfd", b"\xfe", b"\xff"))
+_NOTHING = pyarrow.scalar(b"", _BYTES)
+# UTF-8 never holds these four, so the parts of a key cannot run together.
+_OPEN = pyarrow.scalar(b"\xfc", _BYTES)
+_CLOSE = pyarrow.scalar(b"\xfd", _BYTES)
+_END = pyarrow.scalar(b"\xfe", _BYTES)
+_NULL = pyarrow.scalar(b"\xff", _BYTES)
 
 
 def rows(stream: IO[bytes], name: str, identity: Identity | None) -> Rows:
@@ -38,6 +42,7 @@ def _streamed(batches: Iterable[pyarrow.RecordBatch], name: str) -> Rows:
 
 
 def _merged(file: pyarrow.parquet.ParquetFile, name: str, columns: list[str]) -> Rows:
+    """The first of each set of rows that agree in `columns`, with their count."""
     first: dict[Any, Row] = {}
     counts: collections.Counter[Any] = collections.Counter()
     start = 0

@@ -75,7 +75,7 @@ def _in_folder(folder: str, split: str) -> list[str]:
 
 
 def _matching(pattern: str, split: str) -> list[str]:
-    """All that match, whatever their folders and formats, unless they are of several splits."""
+    """The files that match a glob, whatever their folders and formats, unless they are of several splits."""
     plain = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
     folder = str(storage.path(plain or ("/" if pattern.startswith("/") else ".")))
     system, root = fsspec.core.url_to_fs(folder)
@@ -90,13 +90,17 @@ def _matching(pattern: str, split: str) -> list[str]:
 
 
 def _require_readable(folder: str, pattern: str) -> None:
-    """On a disk, fsspec passes over a folder that it cannot list, and so would drop its problems. gcsfs raises."""
+    """Fails if a local folder that the pattern reaches cannot be listed.
+
+    On a disk, fsspec passes over such a folder, and so would drop its problems. gcsfs raises.
+    """
     if storage.in_bucket(path := storage.path(folder)):
         return
     first, _, rest = pattern.partition("/")
+    below = "**" if first == "**" else rest
     for name in fnmatch.filter(storage.names(path), first):
-        if (rest or first == "**") and not name.startswith((".", "lost+found")) and not Path(path / name).is_symlink():
-            _require_readable(str(path / name), "**" if first == "**" else rest)
+        if below and not name.startswith((".", "lost+found")) and not Path(path / name).is_symlink():
+            _require_readable(str(path / name), below)
 
 
 def _announced(folder: str, paths: list[str], available: int) -> list[str]:
@@ -130,7 +134,7 @@ def _by_default(listing: list[PurePosixPath]) -> list[PurePosixPath]:
 
 
 def _one_set(place: str, chosen: list[PurePosixPath], listing: list[PurePosixPath], split: str) -> list[str]:
-    """The same rows may come in two formats, of which the better is taken."""
+    """The chosen files, which must share a folder. If the same rows come in two formats, the better is taken."""
     if not chosen or len({path.parent for path in chosen}) > 1:
         raise _no_single_set(place, chosen, listing, split)
     suffix = min((files.kind(path.name) for path in chosen), key=files.SUFFIXES.index)

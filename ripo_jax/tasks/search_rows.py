@@ -22,13 +22,13 @@ _LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]|\{\s*["']target["']\s*:.*\}|
 
 
 def recognised(columns: Columns) -> bool:
-    """TinyZero's puzzles have a `target` too, but that is a number."""
+    """Whether a row is a question for search. TinyZero's puzzles have a `target` too, but that is a number."""
     key, value = find(columns, GOLD_NAMES)
     return key is not None and not isinstance(value, int | float)
 
 
 def prompt(question: str) -> str:
-    """One that names the protocol's tags already has its instruction."""
+    """The question after the instruction. One that names the protocol's tags already has its own."""
     instructed = "<search>" in question and "<answer>" in question
     return question if instructed else f"{INSTRUCTION}\n\nQuestion: {question.strip()}"
 
@@ -42,8 +42,10 @@ def golds(value: Any) -> list[str]:
 
 
 def _alternatives(value: Any) -> list[str]:
-    if isinstance(value, dict) and (target := find(value, ["target"]))[0]:
-        value = target[1]
+    if isinstance(value, dict):
+        key, target = find(value, ["target"])
+        if key:
+            value = target
     values = value if isinstance(value, list) else [value]
     if any(isinstance(item, dict | list) for item in values):
         raise UserError("the answer must be text, or a list of texts that are each right.")

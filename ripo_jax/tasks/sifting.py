@@ -136,7 +136,9 @@ class Sieve:
         for reason, tally in self._dropped.items():
             message += f" {tally.count} rows have {reason} ({tally.examples[0]})."
         if self._skipped:
-            message += f" {self._skipped} rows were skipped for their ability, which must be code, or their data_source."
+            message += (
+                f" {self._skipped} rows were skipped for their ability, which must be code, or their data_source."
+            )
         return UserError(message)
 
 

@@ -14,7 +14,7 @@ from ripo_jax.core.problem import Row, Rows
 
 
 def rows(source: str) -> Rows:
-    """`source` is tfds:NAME[:split]. The first use prepares the data set under TFDS_DATA_DIR."""
+    """The rows of tfds:NAME[:split]. The first use prepares the data set under TFDS_DATA_DIR."""
     name, _, split = source.removeprefix("tfds:").partition(":")
     if not importlib.util.find_spec("array_record"):  # its Parquet files are no way round: 4.9.10 drops records
         raise UserError(

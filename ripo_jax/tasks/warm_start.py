@@ -29,7 +29,7 @@ _RATE = 6e-3
 
 
 def make(folder: Path, steps: int = 6000) -> None:
-    """Writes it in Hugging Face format."""
+    """Trains the model, and writes it to `folder` in Hugging Face format."""
     rng = random.Random(0)
     proto = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
