@@ -53,7 +53,8 @@ def test_a_slice_whose_hosts_only_the_runtime_knows_is_refused(monkeypatch):
 # JAX takes this machine for a TPU VM if it is imported under JAX_FORCE_TPU_INIT. It still computes on the CPU.
 JOIN = """
 import os, unittest.mock, jax
-from ripo_jax import cli, hosts, joining
+from ripo_jax import cli
+from ripo_jax.cluster import hosts, joining
 del os.environ["JAX_PLATFORMS"], os.environ["TPU_SKIP_MDS_QUERY"]
 joining.importlib = unittest.mock.Mock()  # so it finds libtpu
 with cli.reporting():

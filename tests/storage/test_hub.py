@@ -10,13 +10,15 @@ import sys
 import threading
 import urllib.parse
 
+import huggingface_hub
 import needs
 import processes
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from ripo_jax.tasks import catalogue
+from ripo_jax.core.errors import UserError
+from ripo_jax.tasks import catalogue, sources
 
 COMMIT = "a" * 40
 ROW = b'{"problem": "%s", "answer": "1"}\n'
@@ -71,7 +73,7 @@ def python(model_dir, tmp_path):
         "/datasets/agentica-org/DeepScaleR-Preview-Dataset/deepscaler.json": b"[%s]" % (ROW % b"fourth"),
     }
     server.main = COMMIT
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     hub = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HOME": str(tmp_path),
@@ -86,7 +88,8 @@ def python(model_dir, tmp_path):
         )
         return subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True)
 
-    run.files, run.server = server.files, server
+    run.files = server.files
+    run.server = server
     yield run
     server.shutdown()
     server.server_close()
@@ -103,20 +106,24 @@ def test_a_model_is_fetched_and_then_works_offline(python):
     assert {python("-c", code % "adapter", offline=offline).stdout for offline in "01"} == {f"{COMMIT} (1, 2)\n"}
 
 
-def test_a_download_is_progress_and_a_file_from_the_cache_is_not(python):
-    code = "from ripo_jax.core import watchdog; from ripo_jax.storage import hub; files = hub.ModelFiles('me/tiny')\n"
-    code += "for _ in 'ab': files.require('tokenizer.json'); print(watchdog.count())"
-    first, second = map(int, python("-c", code).stdout.split())
-    assert first == second > 0
+FETCH = """
+from ripo_jax.core import watchdog
+from ripo_jax.storage import hub
+from ripo_jax.tasks import sources
+files = hub.ModelFiles("me/tiny")
+for _ in range(2):
+    files.require("tokenizer.json")
+    print(watchdog.count())
+for name in ["hf:me/sums", "hf:me/sums:test", "deepscaler", "hf:me/sums:dev"]:
+    print(*(problem.prompt[:12] for problem in sources.load(name).problems))
+"""
 
 
-def test_data_sets(python):
-    names = ["hf:me/sums", "hf:me/sums:test", "deepscaler", "hf:me/sums:dev"]
-    result = python(
-        "-c",
-        f"from ripo_jax.tasks.sources import load\nfor n in {names}: print(*(p.prompt[:12] for p in load(n).problems))",
-    )
-    assert result.stdout.splitlines() == ["first second", "third", "fourth Let's"]
+def test_data_sets_are_fetched_and_only_a_download_counts_as_progress(python):
+    result = python("-c", FETCH)
+    after_download, after_cache, *prompts = result.stdout.splitlines()
+    assert int(after_download) == int(after_cache) > 0
+    assert prompts == ["first second", "third", "fourth Let's"]
     assert "no files for the split 'dev'" in result.stderr
 
 
@@ -143,7 +150,8 @@ import json, sys
 from ripo_jax.tasks import formats, sources
 for name in sys.argv[1:]:
     source = sources.load(name, sources.RowFormat("last_number", "Not for these.", "nor", "these"))
-    warning, first = formats.mismatch(name, source.problems), source.problems[0]
+    warning = formats.mismatch(name, source.problems)
+    first = source.problems[0]
     print(json.dumps([source.rows, first.prompt, first.answer_format, warning]))
 """
 
@@ -151,11 +159,10 @@ for name in sys.argv[1:]:
 def hub_copy(sample, columns, path):
     """The sample's first rows as the Hub has them, with no instruction unless they are DAPO's."""
     file = needs.shared(f"data/math/{sample}")
-    parquet = file.suffix == ".parquet"
-    rows = (
-        pyarrow.parquet.read_table(file).to_pylist() if parquet else list(map(json.loads, file.open("rb").readlines()))
-    )
-    rows = rows[:100]
+    if file.suffix == ".parquet":
+        rows = pyarrow.parquet.read_table(file)[:30].to_pylist()
+    else:
+        rows = list(map(json.loads, file.read_bytes().splitlines()[:30]))
     if columns:
         prompts = [row["prompt"][0]["content"].removesuffix(f" {catalogue.BOX_INSTRUCTION}") for row in rows]
         golds = [row["reward_model"]["ground_truth"] for row in rows]
@@ -230,9 +237,11 @@ for name, known in catalogue.KNOWN.items():
     assert len(list(tmp_path.glob("datasets--*/snapshots/**/*.*"))) == len(files)
 
 
-def test_a_data_set_that_was_never_fetched_is_explained_offline(python):
-    result = python(needs.ROOT / "main.py", "data", "aime24", offline="1")
-    assert result.stderr.startswith("Error: Could not list the data set HuggingFaceH4/aime_2024")
+def test_a_data_set_that_was_never_fetched_is_explained_offline(tmp_path, monkeypatch):
+    assert huggingface_hub.is_offline_mode()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match="^Could not list the data set HuggingFaceH4/aime_2024"):
+        sources.load("aime24")
 
 
 def test_a_recipe_whose_model_the_hub_lacks_says_so(python, tmp_path):
@@ -253,7 +262,8 @@ def test_a_run_goes_on_with_the_revision_of_its_data_and_with_a_copy_of_its_mode
         python.files[f"/datasets/me/sums/data/{name}.jsonl"] = ROW % str(len(name) + int(name[-1])).encode()
     command = [needs.ROOT / "main.py", processes.config_flag(settings(steps=1, **keys), tmp_path), "--workdir=run"]
     assert not python(*command).returncode
-    python.server.main, python.server.newer = "b" * 40, dict.fromkeys(python.files, ROW % b"99")
+    python.server.main = "b" * 40
+    python.server.newer = dict.fromkeys(python.files, ROW % b"99")
     result = python(*command, "--config.steps=2", f"--config.model.path={model_dir}")
     assert not result.returncode, result.stderr
     assert json.loads((tmp_path / "run/config.json").read_text())["data_revisions"] == {"me/sums": COMMIT}

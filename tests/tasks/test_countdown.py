@@ -39,7 +39,8 @@ def solutions(numbers, target, steps):
     for (i, a), (j, b) in itertools.permutations(enumerate(numbers), 2):
         for sign, operation in {"+": operator.add, "-": operator.sub, "*": operator.mul}.items():
             if 0 < (result := operation(a, b)) < 100:
-                step, rest = f"{a} {sign} {b} = {result}", [n for k, n in enumerate(numbers) if k not in (i, j)]
+                step = f"{a} {sign} {b} = {result}"
+                rest = [n for k, n in enumerate(numbers) if k not in (i, j)]
                 if steps > 1:
                     yield from (f"{step} , {more}" for more in solutions([*rest, result], target, steps - 1))
                 elif result == target:
@@ -76,7 +77,8 @@ def test_rewards(response, reward, partial):
 @pytest.mark.parametrize("level", countdown.LEVELS)
 def test_a_level_is_the_fewest_steps(level):
     for asked in problems(f"countdown_test_{level}")[:8]:
-        numbers, target = hand(asked.prompt), int(asked.answer)
+        numbers = hand(asked.prompt)
+        target = int(asked.answer)
         assert target not in numbers and not any(any(solutions(numbers, target, n)) for n in range(1, level))
         assert grade(next(solutions(numbers, target, level)), asked) == 1
 

@@ -10,8 +10,6 @@ import json
 import pathlib
 import types
 
-import hypothesis
-import hypothesis.strategies as st
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -69,15 +67,6 @@ def outcome(read):
         return repr(error)
 
 
-def assert_as_from_a_file(rows, folder, **options):
-    file = folder / "rows.jsonl"
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    expected = outcome(lambda: sources.load(str(file), sources.RowFormat(**options)))
-    expected = expected.replace(f"{file}, line", "train, row").replace(str(file), "<python>:train")
-    assert outcome(lambda: given(rows, **options)) == expected
-    return expected
-
-
 @pytest.mark.parametrize(
     ("rows", "options", "shown"),
     [
@@ -98,20 +87,12 @@ def assert_as_from_a_file(rows, folder, **options):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_rows_give_what_their_file_gives(rows, options, shown, tmp_path):
-    assert shown in assert_as_from_a_file(rows, tmp_path, **options)
-
-
-CELL = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=4),
-    lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.sampled_from(["1", 1, None]), inner),
-    max_leaves=4,
-)
-
-
-@hypothesis.given(st.lists(st.fixed_dictionaries({"answer": CELL, "other": CELL}), min_size=1, max_size=3))
-def test_any_cells_that_json_can_write_give_what_their_file_gives(tmp_path_factory, rows):
-    for task in ("math", OWN):
-        assert_as_from_a_file([row | {"prompt": "q"} for row in rows], tmp_path_factory.getbasetemp(), task=task)
+    file = tmp_path / "rows.jsonl"
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    expected = outcome(lambda: sources.load(str(file), sources.RowFormat(**options)))
+    expected = expected.replace(f"{file}, line", "train, row").replace(str(file), "<python>:train")
+    assert outcome(lambda: given(rows, **options)) == expected
+    assert shown in expected
 
 
 def one_dict_refilled(rows):

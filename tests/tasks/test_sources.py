@@ -1,8 +1,8 @@
+import collections
+import itertools
 import json
 import re
 
-import hypothesis
-import hypothesis.strategies as st
 import needs
 import pyarrow
 import pyarrow.parquet
@@ -15,6 +15,7 @@ from ripo_jax.tasks import files, formats, overlap, sources
 
 ROWS = [{"prompt": "π + 1?", "answer": "007", "level": 3}, {"prompt": "half?", "answer": "1/2", "level": 1}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+DAPO = "data/math/train/dapo_math_17k_sample.parquet"
 TABLE = "prompt,answer,level\nπ + 1?,007,3\nhalf?,1/2,1\n"
 
 
@@ -102,15 +103,16 @@ def test_a_row_past_the_limit_is_refused(suffix, tmp_path):
     path = tmp_path / f"a{suffix}"
 
     def load(size):
-        row = {"prompt": "x" * size, "answer": "1"}
-        path.write_text(
-            {".json": json.dumps([row]), ".csv": f"prompt,answer\n{'x' * size},1"}.get(suffix, json.dumps(row))
-        )
+        row = {"prompt": "q", "answer": "1", "notes": "x" * size}
         if suffix == ".parquet":
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path)
+        elif suffix == ".csv":
+            path.write_text(f"{','.join(row)}\n{','.join(row.values())}")
+        else:
+            path.write_text(json.dumps([row] if suffix == ".json" else row))
         return sources.load(str(path))
 
-    assert len(load(MAX_ROW - 50).problems[0].prompt) == MAX_ROW - 50
+    assert len(load(MAX_ROW - 50).problems[0].extra["notes"]) == MAX_ROW - 50
     with pytest.raises(UserError, match=r"(line|row) \d: the row has more than 4,000,000 characters"):
         load(MAX_ROW + 1)
 
@@ -139,37 +141,48 @@ def test_a_misspelt_column_is_not_replaced_by_a_usual_one(tmp_path):
 
 
 def test_copies_are_merged_across_batches_and_a_broken_row_keeps_its_number(tmp_path):
-    rows = [{"prompt": f"q{i % 700}", "answer": str(i % 700 or ""), "id": i} for i in range(4900)]
+    rows = [{"prompt": f"q{i % 700}", "answer": str(i % 700 or ""), "id": i} for i in range(2100)]  # a batch has 2048
     path = tmp_path / "a.parquet"
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=3000)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=1500)
     source = sources.load(str(path))
     assert pairs(source) == [(f"q{i}", str(i)) for i in range(1, 700)]
-    assert (source.rows, source.duplicates, source.unanswered) == (4900, 699 * 6, 7)
-    assert (
-        len(sources.load(str(path), sources.RowFormat(task="own.py:reward")).problems) == 4900
-    )  # a reward may read `id`
+    assert (source.rows, source.duplicates, source.unanswered) == (2100, 699 * 2, 3)
+    for_own_reward = sources.load(str(path), sources.RowFormat(task="own.py:reward"))
+    assert len(for_own_reward.problems) == 2100  # it may read `id`
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([*rows, {"answer": "1"}]), path)
-    with pytest.raises(UserError, match="a.parquet, row 4901: the prompt must be text"):
+    with pytest.raises(UserError, match="a.parquet, row 2101: the prompt must be text"):
         sources.load(str(path))
 
 
-TEXT = st.sampled_from([None, "", "a", "aa"])
-NESTED = st.none() | st.lists(
-    st.none() | st.fixed_dictionaries({"x": TEXT, "y": st.lists(TEXT, max_size=2)}), max_size=2
-)
+def lists_of(items):
+    """Every list of up to two of them."""
+    return [list(chosen) for size in range(3) for chosen in itertools.product(items, repeat=size)]
 
 
-@hypothesis.given(st.lists(st.fixed_dictionaries({"a": TEXT, "b": TEXT, "c": NESTED, "d": st.booleans()}), min_size=30))
-def test_parquet_merges_exactly_the_rows_that_python_finds_equal(tmp_path_factory, rows):
-    path = tmp_path_factory.getbasetemp() / "nested.parquet"
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-    expected = [(row, rows.count(row)) for i, row in enumerate(rows) if rows.index(row) == i]
-    assert [(row.value, row.copies) for row in files.read(str(path), lambda names: names)] == expected
+def test_parquet_merges_exactly_the_rows_that_python_finds_equal(tmp_path):
+    texts = [None, "", "a", "aa"]
+    objects = [None, *({"x": x, "y": y} for x in texts for y in lists_of(texts))]
+    rows = [{"a": a, "b": b, "c": None, "d": d} for a, b, d in itertools.product(texts, texts, (False, True))]
+    rows += [{"a": "", "b": "", "c": nested, "d": True} for nested in lists_of(objects)]
+    rows += rows[::7]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    merged = files.read(str(tmp_path / "a.parquet"), lambda names: names)
+    assert [(repr(row.value), row.copies) for row in merged] == list(collections.Counter(map(repr, rows)).items())
 
 
-def test_arithmetic_is_right_and_its_test_is_held_out_in_both_orders():
+@pytest.fixture(scope="module")
+def arithmetic():
+    return {name: sources.load(name).problems for name in ("arithmetic", "arithmetic_test")}
+
+
+@pytest.fixture(scope="module")
+def dapo():
+    return sources.load(str(needs.shared(DAPO)))
+
+
+def test_arithmetic_is_right_and_its_test_is_held_out_in_both_orders(arithmetic):
     def sums(name):
-        for problem in sources.load(name).problems:
+        for problem in arithmetic[name]:
             a, b = map(int, problem.prompt.split(".")[0].split()[1::2])
             assert (problem.answer, problem.answer_format) == (str(a + b), "last_number")
             yield a, b
@@ -183,18 +196,17 @@ def problems(*texts, answer_format="boxed"):
     return [Problem([{"role": "user", "content": text}], "1", answer_format) for text in texts]
 
 
-def test_overlap_sees_through_instructions_and_white_space():
+def test_overlap_sees_through_instructions_and_white_space(arithmetic):
     ours = problems(*(f"Be brief. {q} Reply in words." for q in ("Find $x+1$.", "Find $x+2$.", "Is \\[y\\]")))
     theirs = problems(*(f"Task:\n{q}\n\nBox it!" for q in ("Is\n$$y$$", "Find  $x + 2$.", "Find $x+11$.")))
     assert overlap.shared(ours, theirs) == [1, 2]
     assert overlap.shared(problems(f"Find $x+2$. {sources.BOX_INSTRUCTION}"), theirs) == [0]
-    assert overlap.shared(sources.load("arithmetic_test").problems, sources.load("arithmetic").problems) == []
+    assert overlap.shared(arithmetic["arithmetic_test"], arithmetic["arithmetic"]) == []
 
 
-def test_overlap_sees_through_dapo_s_wrapper():
-    dapo = sources.load(str(needs.shared("data/math/train/dapo_math_17k_sample.parquet"))).problems
-    bare = dapo[7].prompt.partition("\n\n")[2].rpartition("\n\n")[0]
-    assert overlap.shared(problems("Other.", f"{bare} {sources.BOX_INSTRUCTION}"), dapo) == [1]
+def test_overlap_sees_through_dapo_s_wrapper(dapo):
+    bare = dapo.problems[7].prompt.partition("\n\n")[2].rpartition("\n\n")[0]
+    assert overlap.shared(problems("Other.", f"{bare} {sources.BOX_INSTRUCTION}"), dapo.problems) == [1]
 
 
 @pytest.mark.parametrize(
@@ -243,9 +255,7 @@ def test_real_files_load_and_the_golds_of_benchmarks_are_accepted_when_boxed(fil
             assert maths.grade(f"So $\\boxed{{{bare}}}$.", problem) == 1, gold
 
 
-def test_the_dapo_sample():
-    path = needs.shared("data/math/train/dapo_math_17k_sample.parquet")
-    rows = pyarrow.parquet.read_table(path).to_pylist()
+def test_the_dapo_sample(dapo):
+    rows = pyarrow.parquet.read_table(needs.shared(DAPO)).to_pylist()
     expected = {(row["prompt"][0]["content"], row["reward_model"]["ground_truth"]) for row in rows}
-    source = sources.load(str(path))
-    assert set(pairs(source)) == expected and source.duplicates == 2000 - len(expected)
+    assert set(pairs(dapo)) == expected and dapo.duplicates == 2000 - len(expected)

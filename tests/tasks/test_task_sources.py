@@ -125,11 +125,15 @@ def test_tests_may_be_long_and_hold_long_integers(load, tmp_path):
     for name in ("a.jsonl", "a.parquet"):
         assert json.loads(load("code", {"prompt": "P", "answer": long}, name=name).problems[0].answer) == long
 
-    tests, usual = '{"inputs": [[1]], "outputs": [%s], "fn_name": "f"}' % ("7" * 9000), sys.get_int_max_str_digits()
+    tests = '{"inputs": [[1]], "outputs": [%s], "fn_name": "f"}' % ("7" * 9000)
+    usual = sys.get_int_max_str_digits()
     file = tmp_path / "a.jsonl"
     file.write_text("".join(f'{{"prompt": "P", "response": "", "answer": {a}}}\n' for a in (tests, json.dumps(tests))))
     assert [problem.answer for problem in sources.load(str(file), sources.RowFormat(task="code")).problems] == [tests]
-    assert [row[2].answer for row in sources.responses(str(file), sources.RowFormat(task="code"))] == [tests, tests]
+    assert [row.problem.answer for row in sources.responses(str(file), sources.RowFormat(task="code"))] == [
+        tests,
+        tests,
+    ]
     assert sys.get_int_max_str_digits() == usual
 
 
