@@ -43,7 +43,7 @@ class Options(NamedTuple):
     def _labelled(self, gold: str) -> str:
         """The letters of the options that a gold names by label, as in `c`, `(C)`, `C. iron` or `A, C`."""
         with_text = re.fullmatch(r"(?s)\(?(\w)[.):]\s*(.+)", gold)
-        if with_text and with_text.groups() in zip(self.labels, self.texts, strict=True):
+        if with_text and (with_text[1], with_text[2]) in zip(self.labels, self.texts, strict=True):
             gold = with_text[1]
         labels = re.split(r", ?", gold.strip("().").upper())
         are_known = set(labels) <= set(self.labels)
