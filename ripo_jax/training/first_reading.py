@@ -31,7 +31,7 @@ def fingerprint(config: Config, tokenizer: Tokenizer, data_sets: DataSets) -> st
     try:
         texts = (
             (tokenizer.template.prompt(problem.messages, task.system_prompt), problem)
-            for problem in _distinct(task.train, sources.layout_of(task.train, asked), data_sets)
+            for problem in _distinct(task.train, sources.format_of(task.train, asked), data_sets)
         )
         encoded = ((tokenizer.encode_prompt(shown), problem) for shown, problem in texts)
         fitting = (pair for pair in encoded if len(pair[0]) <= config.rollout.max_prompt_tokens)
