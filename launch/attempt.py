@@ -19,7 +19,9 @@ from pathlib import Path, PurePosixPath
 
 import fsspec
 
-RESTART, GIVE_UP = 75, 78  # any other status but 0 means that this script failed, and counted nothing
+# Any other exit status but 0 means that this script failed, and counted nothing.
+RESTART = 75
+GIVE_UP = 78
 STALLED = 124  # of the command
 FAILURES = 3
 # A run that has a checkpoint has worked, so it is more likely in an outage. It gets a further try after each of these.
@@ -76,8 +78,11 @@ class Records:
         return [PurePosixPath(name) for name in self._files.glob(f"{self._run}/{pattern}")]
 
 
-class Stop:
-    """Passes SIGTERM on to the command, after leaving word for the other hosts, whose commands may then fail."""
+class StopRelay:
+    """A handler that passes SIGTERM on to the command.
+
+    It first leaves word for the other hosts, whose commands may then fail.
+    """
 
     def __init__(self, records: Records) -> None:
         self.asked = False
@@ -110,7 +115,11 @@ def show(text: str) -> None:
 
 
 def write(lines: Iterable[str], log: Path) -> None:
-    secrets = {part.strip(): name for name in SECRETS for part in os.environ.get(name, "").splitlines() if part.strip()}
+    secrets = {}  # the name of the variable, under each line of its value
+    for name in SECRETS:
+        for part in os.environ.get(name, "").splitlines():
+            if part.strip():
+                secrets[part.strip()] = name
     for line in lines:
         for value in sorted(secrets, key=len, reverse=True):  # one may contain another
             line = line.replace(value, f"<{secrets[value]}>")
@@ -119,7 +128,7 @@ def write(lines: Iterable[str], log: Path) -> None:
         show(line)
 
 
-def train(arguments: list[str], log: Path, records: Records, stop: Stop) -> int:
+def train(arguments: list[str], log: Path, records: Records, stop: StopRelay) -> int:
     environment = {name: value for name, value in os.environ.items() if value or name not in SECRETS}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # bubblewrap is there
     process = subprocess.Popen(
@@ -143,7 +152,7 @@ def train(arguments: list[str], log: Path, records: Records, stop: Stop) -> int:
 
 
 def attempt(arguments: list[str], log: Path, records: Records) -> int:
-    stop = Stop(records)
+    stop = StopRelay(records)
     records.write_log(log)  # a folder that cannot be written fails here, so a later error is an outage
     steps_before = records.saved_steps()
     stops_before = records.stops()

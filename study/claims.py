@@ -13,13 +13,15 @@ _LOST = 20  # percent of the accuracy; RIPO's collapsed runs lost a third
 
 
 class Test(NamedTuple):
+    """One part of a claim: `method`'s measure, less that of `less`, lies between `above` and `below`."""
+
     what: str
     measure: Measure
     method: str
     less: str | None = None
     above: float = 0
     below: float = math.inf
-    relative: bool = False
+    relative: bool = False  # whether the difference is in percent of `method`'s mean
 
 
 def _beats(method: str, *others: str) -> list[Test]:

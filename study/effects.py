@@ -53,6 +53,8 @@ def spike(result: Result) -> float:
 
 
 class Effect(NamedTuple):
+    """A mean over seeds, and the ends of its 95% interval."""
+
     mean: float
     low: float
     high: float
@@ -85,4 +87,6 @@ def verdict(found: Effect, above: float = -math.inf, below: float = math.inf) ->
 def joint(verdicts: Iterable[Verdict]) -> Verdict:
     """On a claim that all of several things hold."""
     found = set(verdicts)
-    return "contradicted" if "contradicted" in found else "inconclusive" if "inconclusive" in found else "supported"
+    if "contradicted" in found:
+        return "contradicted"
+    return "inconclusive" if "inconclusive" in found else "supported"

@@ -12,7 +12,6 @@ from study.effects import Table, effect, entropy_kept, gain, points, points_at_6
 from study.results import Result, accuracy
 
 _NOT_RUN = "runs are missing"
-_HELD = ("clipped_low", "clipped_high", "hinge_active")
 _WARNINGS = {
     "skipped_updates": "Some gradients were not finite, which the spike leaves out",
     "failed": "Left out, since training broke down on some seed",
@@ -98,17 +97,29 @@ def _methods(table: Table) -> str:
     def row(name: str) -> list[str]:
         runs = list(table[name].values())
         by_level = [100 * statistics.fmean(x) for x in zip(*(run["pass_at"]["1"] for run in runs), strict=True)]
-        low, high, hinge = (100 * statistics.fmean(run.get(key, 0) for run in runs) for key in _HELD)
-        held = [f"{low:.2f} / {high:.2f}"] * bool(low or high) + [f"D > δ: {hinge:.0f}"] * ("hinge_active" in runs[0])
         return [
             *(_name(name), _tuned(table, name), str(effect(table, points, name))),
             " / ".join(f"{x:.1f}" for x in by_level),
             *(f"{effect(table, measure, name).mean:z.1f}" for measure in (gain, points_at_64, entropy_kept, spike)),
-            "; ".join(held),
+            _held(runs),
         ]
 
     head = ["Method", "Rate; δ or weight", "Accuracy", "By level", "Gain", "pass@64", "Entropy kept", "Spike", "Held"]
     return _markdown(head, [row(name) for name in table])
+
+
+def _held(runs: Sequence[Result]) -> str:
+    """In percent, the tokens clipped at each bound and the updates in which DisCO's constraint was active."""
+
+    def percent(key: str) -> float:
+        return 100 * statistics.fmean(run.get(key, 0) for run in runs)
+
+    low = percent("clipped_low")
+    high = percent("clipped_high")
+    parts = [f"{low:.2f} / {high:.2f}"] if low or high else []
+    if "hinge_active" in runs[0]:
+        parts.append(f"D > δ: {percent('hinge_active'):.0f}")
+    return "; ".join(parts)
 
 
 def _tuned(table: Table, method: str) -> str:

@@ -61,6 +61,8 @@ class _Tried(NamedTuple):
 
 
 class Trial(NamedTuple):
+    """One run of the study."""
+
     stage: Stage
     method: str
     seed: int
@@ -68,9 +70,12 @@ class Trial(NamedTuple):
 
     @property
     def job(self) -> sweep.Job:
-        fixed = {"seed": str(self.seed), "checkpoint.every": "0"} | (_TUNING if self.stage == "tuning" else {})
-        fixed |= {} if self.stage == "real" else {"model.path": MODEL}
-        fixed |= {"task.pass_threshold": "1"}  # for the reward with partial credit
+        fixed = {"seed": str(self.seed), "checkpoint.every": "0"}
+        if self.stage == "tuning":
+            fixed |= _TUNING
+        if self.stage != "real":
+            fixed["model.path"] = MODEL
+        fixed["task.pass_threshold"] = "1"  # for the reward with partial credit
         samples = {"tuning": 16, "reported": 64, "real": None}[self.stage]
         (job,) = sweep.jobs("quickstart" if self.stage == "real" else "study", fixed, [self.settings], 1, samples)
         return job
@@ -91,7 +96,8 @@ def trials(methods: Sequence[str], results: Mapping[str, Result]) -> Iterator[Tr
         own = METHODS.get(method, _objective(name=method))
         tried: list[_Tried] = []
         for _ in range(BUDGET):
-            yield (trial := Trial("tuning", method, _TUNING_SEED, _proposal(own, tried)))
+            trial = Trial("tuning", method, _TUNING_SEED, _proposal(own, tried))
+            yield trial
             if (result := results.get(trial.key)) is None:
                 break
             tried.append(_Tried(trial.settings, -math.inf if result.get("failed") else accuracy(result)))
@@ -126,8 +132,12 @@ def _proposal(own: Settings, tried: Sequence[_Tried]) -> Settings:
     config = config_files.load("study", own)
     start = config.train.learning_rate
     built_in = config.objective["name"] in objectives.NAMES
-    knob = _WEIGHT if _WEIGHT in own else _DELTA if built_in and "delta" in config.objective else None
-    firsts = [own | {knob: value} for value in _OPTIONS[knob]] if knob else [own]
+    if _WEIGHT in own:
+        firsts = [own | {_WEIGHT: value} for value in _OPTIONS[_WEIGHT]]
+    elif built_in and "delta" in config.objective:
+        firsts = [own | {_DELTA: value} for value in _OPTIONS[_DELTA]]
+    else:
+        firsts = [own]
     if len(tried) < len(firsts):
         return _at(start, firsts[len(tried)])
     chosen = _best(tried[: len(firsts)])
@@ -141,7 +151,8 @@ def _proposal(own: Settings, tried: Sequence[_Tried]) -> Settings:
         return _at(best * 2, chosen.settings)
     if best in (rates[0], rates[-1]):
         return _at(best / 2 if best == rates[0] else best * 2, chosen.settings)
-    return _at(math.sqrt(best * max(rates[place - 1], rates[place + 1], key=scores.__getitem__)), chosen.settings)
+    neighbour = max(rates[place - 1], rates[place + 1], key=scores.__getitem__)
+    return _at(math.sqrt(best * neighbour), chosen.settings)
 
 
 def _best(tried: Sequence[_Tried]) -> _Tried:

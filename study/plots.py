@@ -19,8 +19,10 @@ _STYLE: dict[str, object] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "study",
+    "text.parse_math": False,
 }
-_STYLE |= {"svg.fonttype": "none", "svg.hashsalt": "study", "text.parse_math": False}
 _OBJECTIVES = {
     "RIPO and its baselines": ("ripo", "grpo", "dapo", "gspo", "gmpo", "dcpo", "gppo", "clip_cov"),
     "DisCO and its baselines": ("disco", "grpo", "dapo static", "disco_b", "grpo_er", "dr_grpo", "trpa", "gpg"),

@@ -17,7 +17,8 @@ FORMAT_VERSION = 1
 
 def summary(run: epath.Path, curves: bool) -> Result:
     """Accuracy is pass@1, which counts right answers whatever the reward gives the wrong ones."""
-    metrics, evaluations = (records.read_rows(run / name) for name in ("metrics.jsonl", "eval.jsonl"))
+    metrics = records.read_rows(run / "metrics.jsonl")
+    evaluations = records.read_rows(run / "eval.jsonl")
     steps = len(metrics)
     widest = max(row["samples"] for row in evaluations)
     last = [row for row in evaluations if (row["step"], row["samples"]) == (steps, widest)]
@@ -33,9 +34,11 @@ def summary(run: epath.Path, curves: bool) -> Result:
     found["entropy"] = [row["entropy"] for row in metrics]
     found["spike"] = max(norms) / statistics.median(norms) if norms else 1.0
     found["skipped_updates"] = sum(row["skipped_updates"] for row in metrics)
-    for bound in ("low", "high") if "clipped_low_by_decade" in metrics[0] else ():  # an own objective has no bounds
-        shares = np.array([[row[f"clipped_{bound}_by_decade"], row["tokens_by_decade"]] for row in metrics], float)
-        found[f"clipped_{bound}"] = float(np.nansum(shares.prod(axis=1)) / steps)
+    if "clipped_low_by_decade" in metrics[0]:  # an own objective has no bounds
+        tokens = np.array([row["tokens_by_decade"] for row in metrics], float)
+        for bound in ("low", "high"):
+            clipped = np.array([row[f"clipped_{bound}_by_decade"] for row in metrics], float)
+            found[f"clipped_{bound}"] = float(np.nansum(clipped * tokens) / steps)
     for name in ("kl", "hinge_active", "effective_negatives", "sampling_rounds"):
         if values := [row[name] for row in metrics if isinstance(row.get(name), int | float)]:
             found[name] = statistics.fmean(values)

@@ -11,15 +11,15 @@ from ripo_jax.evaluation import statistics
 from ripo_jax.rewards import scores
 from ripo_jax.rewards.scores import Grade
 
-Sample = dict[str, Any]
+StoredSample = dict[str, Any]  # one answer and its grade, as a line of an evaluation's file of samples
 
 
-def grade_of(sample: Sample) -> Grade:
+def grade_of(sample: StoredSample) -> Grade:
     return Grade(sample["reward"], sample["status"])
 
 
-def of_samples(samples: Sequence[Sample], count: int, wrong: float, lowest_right: float | None) -> dict[str, Any]:
-    """For `count` samples of each problem in turn. The other two arguments are from `tasks.scores`."""
+def of_samples(samples: Sequence[StoredSample], count: int, wrong: float, lowest_right: float | None) -> dict[str, Any]:
+    """For `count` samples of each problem in turn. The other two arguments are from `rewards.scores`."""
     grades = list(map(grade_of, samples))
     rewards = np.ma.masked_invalid(np.reshape([grade.score(wrong) for grade in grades], (-1, count)))
     by_problem = rewards.mean(axis=1).filled(np.nan)

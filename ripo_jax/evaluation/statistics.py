@@ -42,8 +42,10 @@ def interval(*benchmarks: np.ndarray) -> tuple[float, float]:
     """
     rng = np.random.default_rng(0)
     means = np.zeros(_RESAMPLES)
-    for values in (values[~np.isnan(values)] for values in benchmarks):
+    for benchmark in benchmarks:
+        values = benchmark[~np.isnan(benchmark)]
         distinct, counts = np.unique(values, return_counts=True)
-        means += rng.multinomial(len(values), counts / len(values), _RESAMPLES) @ distinct / len(values)
+        times_drawn = rng.multinomial(len(values), counts / len(values), _RESAMPLES)  # [resample, distinct value]
+        means += times_drawn @ distinct / len(values)
     low, high = np.percentile(means / len(benchmarks), [2.5, 97.5])
     return float(low), float(high)

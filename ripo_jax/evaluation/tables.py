@@ -34,10 +34,11 @@ def by_step(rows: Iterable[Row]) -> dict[int, Step]:
             if all(lines.get(source, {}).get("fingerprint") == row["fingerprint"] for source, row in wanted.items())
         }
 
-    return max(
-        (having(steps[step]) for step in sorted(steps, reverse=True)),
-        key=lambda found: (len(found) > 1, len(found) * len(found[max(found)])),
-    )
+    def size(table: dict[int, Step]) -> tuple[bool, int]:
+        """A curve beats a single step, and then more lines beat fewer."""
+        return len(table) > 1, sum(len(lines) for lines in table.values())
+
+    return max((having(steps[step]) for step in sorted(steps, reverse=True)), key=size)
 
 
 def of_training(rows: Sequence[Row], record: Mapping[str, Any]) -> dict[int, Step]:
@@ -48,8 +49,10 @@ def of_training(rows: Sequence[Row], record: Mapping[str, Any]) -> dict[int, Ste
     sources = record.get("eval_fingerprints", {})
     rows = by_newest_rules(rows)
     own = [row for row in rows if row["settings"] == record.get("eval_settings") and row["source"] in sources]
-    final = min(rows, key=lambda row: -row["step"], default={})
-    return by_step(own or (row for row in rows if row["settings"] == final["settings"]))
+    if own:
+        return by_step(own)
+    final = max(rows, key=lambda row: row["step"], default={})
+    return by_step(row for row in rows if row["settings"] == final["settings"])
 
 
 def best_steps(rows: Sequence[Row], record: Mapping[str, Any]) -> set[int]:
@@ -113,11 +116,12 @@ def is_accuracy(row: Row) -> bool:
 
 def omissions(rows: Sequence[Row]) -> list[str]:
     """Sentences on the problems and samples that these figures leave out."""
-    shares = [row.get("left_out_share", 0) for row in rows]
-    left_out = f"The figures leave out the samples for which the reward returned None: up to {max(shares or [0]):.1%}."
     lost = {row["source"]: row["dropped"] for row in rows if row.get("dropped")}
-    long = [f"{count} problems of {name} are too long for the context, and left out." for name, count in lost.items()]
-    return long + [left_out] * any(shares)
+    notes = [f"{count} problems of {name} are too long for the context, and left out." for name, count in lost.items()]
+    shares = [row.get("left_out_share", 0) for row in rows]
+    if any(shares):
+        notes.append(f"The figures leave out the samples for which the reward returned None: up to {max(shares):.1%}.")
+    return notes
 
 
 def mean(step: Step) -> float:
@@ -132,4 +136,7 @@ def highlights(steps: Mapping[int, Step]) -> dict[str, int]:
     """The steps to show: before training, the best trained one by `mean` (DisCO's protocol), and the last."""
     trained = [step for step in steps if step]
     shown = {"before": 0} if 0 in steps else {}
-    return shown | ({"best": max(trained, key=lambda step: mean(steps[step])), "last": trained[-1]} if trained else {})
+    if trained:
+        shown["best"] = max(trained, key=lambda step: mean(steps[step]))
+        shown["last"] = trained[-1]
+    return shown

@@ -34,8 +34,8 @@ def one_step(rows: Sequence[Row]) -> str:
     if all(map(tables.passes, rows)):
         lines += [_line(f"pass@{k}", [100 * row["pass_at"][k] for row in rows], ".1f") for k in rows[0]["pass_at"]]
     lines.append(_line("mean length", [row["length_mean"] for row in rows], ".0f"))
-    for label in ("truncated", "no answer"):
-        lines.append(_line(label, [row[f"{label.replace(' ', '_')}_share"] for row in rows], ".0%"))
+    lines.append(_line("truncated", [row["truncated_share"] for row in rows], ".0%"))
+    lines.append(_line("no answer", [row["no_answer_share"] for row in rows], ".0%"))
     if any(left_out := [row.get("left_out_share", 0) for row in rows]):
         lines.append(_line("left out", left_out, ".1%"))
     if any(failed := [row["grading_timeouts"] + row["grading_errors"] for row in rows]):
@@ -60,7 +60,9 @@ def _averages(label: str, step: Step, accuracy: bool) -> list[str]:
 
 def _aligned(step: Step, lines: list[list[str]], accuracy: bool) -> str:
     samples = next(iter(step.values()))["samples"]
-    cells = [line[: -1 if len(step) == 1 else None] for line in (["", *step, "mean"], *lines)]
+    cells = [["", *step, "mean"], *lines]
+    if len(step) == 1:  # the mean would repeat the only column
+        cells = [line[:-1] for line in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     body = ["  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in cells]
     title = "Held-out accuracy (mean reward × 100)" if accuracy else "Held-out mean reward"

@@ -46,9 +46,12 @@ class _Merged:
 
 
 def check(settings: Mapping[str, Any], model: str) -> None:
-    unknown = [key for key, value in settings.items() if value and key not in _UNDERSTOOD | _WITHOUT_EFFECT]
-    unknown += ["init_lora_weights"] * (settings.get("init_lora_weights") not in _KEEP_THE_BASE)
-    if key := "peft_type" if settings.get("peft_type") != "LORA" else next(iter(unknown), None):
+    unsupported = [] if settings.get("peft_type") == "LORA" else ["peft_type"]
+    unsupported += [key for key, value in settings.items() if value and key not in _UNDERSTOOD | _WITHOUT_EFFECT]
+    if settings.get("init_lora_weights") not in _KEEP_THE_BASE:
+        unsupported.append("init_lora_weights")
+    if unsupported:
+        key = unsupported[0]
         raise refusal(model, f"it has {key}={settings.get(key)}, and only plain LoRA and rsLoRA are supported")
 
 
@@ -70,7 +73,8 @@ def merged(
     for key, tensor in adapter.items():
         name = key.removeprefix(_PREFIX).replace(".base_layer.", ".")
         if factor := _FACTOR.fullmatch(name):
-            factors.setdefault((factor[1], bool(factor[2])), {})[factor[3]] = tensor[:].astype(np.float32)
+            module, embedding, letter = factor.groups()
+            factors.setdefault((module, bool(embedding)), {})[letter] = tensor[:].astype(np.float32)
         elif name in base or name in _TIED:
             tensors[name] = tensor
         else:

@@ -25,6 +25,8 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Llama3Scaling:
+    """Llama 3's settings for stretching RoPE to a longer context, under their names in `config.json`."""
+
     factor: float
     low_freq_factor: float
     high_freq_factor: float
@@ -33,6 +35,8 @@ class Llama3Scaling:
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
+    """A model's sizes and features: all that the transformer needs besides the weights."""
+
     vocab: int
     embed: int
     mlp: int

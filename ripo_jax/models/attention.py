@@ -18,6 +18,8 @@ from ripo_jax.models.transformer import Attend
 
 
 class Cache(NamedTuple):
+    """The keys and values of the sampler's sequences, in pages."""
+
     keys: jax.Array  # [K, layers, pages, page size, D], where K is `spread_kv_heads`
     values: jax.Array  # the same
 
@@ -79,7 +81,8 @@ def paged(tables: jax.Array, positions: jax.Array, live: jax.Array, backend: Bac
 
 def _spread(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
     mesh = jax.sharding.get_abstract_mesh()
-    copies = spread_kv_heads(q.shape[2], k.shape[2], 1 if mesh.empty else sharding.ways(mesh, "heads")) // k.shape[2]
+    devices = 1 if mesh.empty else sharding.ways(mesh, "heads")
+    copies = spread_kv_heads(q.shape[2], k.shape[2], devices) // k.shape[2]
     return [jnp.repeat(x, copies, axis=2) for x in (k, v)]
 
 

@@ -16,6 +16,8 @@ from ripo_jax.models.kernels import cudnn
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
+    """An implementation of attention, and the shapes and packing that it needs."""
+
     name: str
     module: str  # in `kernels`; imported only when used, since Pallas is slow to load
     head_sizes: tuple[int, ...] = (64, 128)
@@ -45,7 +47,9 @@ def kernels(section: Literal["train", "rollout"], chip: Chip) -> list[Backend]:
         return [] if chip.name in ("TPU v2", "TPU v3") else [SPLASH if training else TPU_PAGED]
     # The Hopper kernels multiply with `wgmma`, an instruction that Blackwell no longer has.
     found = [HOPPER_PACKED if training else HOPPER_PAGED] if chip.cuda == 9 else []
-    return found + [CUDNN] * (training and chip.cuda >= 8)
+    if training and chip.cuda >= 8:
+        found.append(CUDNN)
+    return found
 
 
 def choose(section: Literal["train", "rollout"], wanted: str, chip: Chip, head_size: int, dtype: DTypeLike) -> Backend:

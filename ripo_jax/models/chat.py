@@ -86,7 +86,8 @@ class ChatTemplate:
         """Learnt from a made-up conversation, which some templates want with a system turn, or of one exchange."""
         for system, turns in itertools.product(([], [{"role": "system", "content": "."}]), (_PROBE, _PROBE[:2])):
             try:
-                whole, answered = (self._render(system + own, False, {}) for own in (turns, _PROBE[:2]))
+                whole = self._render(system + turns, False, {})
+                answered = self._render(system + _PROBE[:2], False, {})
                 asked = self._render(system + _PROBE[:1], True, {})
             except UserError:
                 continue
@@ -117,7 +118,7 @@ class ChatTemplate:
 
 
 class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's part for supervised training. Its body is written as it is."""
+    """The tag `{% generation %}`, which marks the assistant's part for supervised training. It writes its body."""
 
     tags = {"generation"}
 

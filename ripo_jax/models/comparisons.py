@@ -25,9 +25,11 @@ def packed_errors(
     mask = np.eye(length, dtype=bool)
     end = 0
     for prompt_length, answers in runs:
-        prompt = slice(end, end := end + prompt_length)
+        prompt = slice(end, end + prompt_length)
+        end = prompt.stop
         for n in answers:
-            answer = slice(end, end := end + n)
+            answer = slice(end, end + n)
+            end = answer.stop
             until[answer] = end
             mask[answer, answer] = True
         until[prompt] = end

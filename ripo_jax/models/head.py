@@ -15,7 +15,10 @@ IMPOSSIBLE = -1e30  # A finite stand-in for log 0, so that p·log p is 0.
 
 @dataclasses.dataclass(frozen=True)
 class Distribution:
-    """softmax(logits / temperature) over the ids below `vocab`. A head's spare rows belong to no token."""
+    """The next token's distribution: softmax(logits / temperature) over the ids below `vocab`.
+
+    A head's spare rows belong to no token.
+    """
 
     vocab: int
     temperature: float = 1.0

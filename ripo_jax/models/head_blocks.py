@@ -17,7 +17,10 @@ Sums = tuple[jax.Array, jax.Array | None]
 
 
 class Scoring:
-    """`logp` and `entropy` [T] for float32 hidden [T, E]. With `keep`, the gradient will be asked for."""
+    """One pass through the head, which gives `logp` and `entropy` [T] for float32 hidden [T, E].
+
+    With `keep`, the gradient will be asked for.
+    """
 
     def __init__(
         self, distribution: head.Distribution, hidden: jax.Array, matrix: jax.Array, targets: jax.Array, keep: bool

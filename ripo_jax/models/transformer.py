@@ -34,6 +34,8 @@ def is_trained(arch: Architecture, name: str) -> bool:
 
 
 class Layer(linen.Module):  # not NNX, which rests on JAX's private modules, and has failed to import with a new JAX
+    """One layer of the decoder: attention and then the MLP, each added to its input."""
+
     arch: Architecture
 
     def __call__(
@@ -60,10 +62,13 @@ class Layer(linen.Module):  # not NNX, which rests on JAX's private modules, and
             return self.get_variable("params", name + suffix).astype(x.dtype)
 
         # Gathered over FSDP here. Left alone, the TPU compiler passes the parts round a ring, in the mesh's order.
-        y = linear(x, constrain(weight(""), *((None, "mlp") if name in ("out", "down") else ("mlp", None))))
+        axes = (None, "mlp") if name in ("out", "down") else ("mlp", None)
+        y = linear(x, constrain(weight(""), *axes))
         if self.has_variable("params", f"{name}_lora_a"):
             y += linear(linear(x, weight("_lora_a")) * (self.arch.lora_alpha / self.arch.lora_rank), weight("_lora_b"))
-        return checkpoint_name(y + weight("_bias") if self.has_variable("params", f"{name}_bias") else y, "kept")
+        if self.has_variable("params", f"{name}_bias"):
+            y += weight("_bias")
+        return checkpoint_name(y, "kept")
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
         return rms_norm(x, self.get_variable("params", name), self.arch.norm_eps)

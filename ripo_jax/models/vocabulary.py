@@ -13,6 +13,8 @@ from ripo_jax.storage.hub import ModelFiles
 
 
 class _Json:
+    """The vocabulary of a `tokenizer.json`."""
+
     def __init__(self, path: Path) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
         self._tokenizer.no_truncation()
@@ -36,7 +38,10 @@ class _Json:
 
 
 class _SentencePiece:
-    """SentencePiece reads the spelling of a control or added token as plain text, so those are split out here."""
+    """The vocabulary of a SentencePiece model.
+
+    SentencePiece reads the spelling of a control or added token as plain text, so those are split out here.
+    """
 
     def __init__(self, path: Path, added: dict[str, int], ordinary: set[int]) -> None:
         self._model = model = sentencepiece.SentencePieceProcessor(model_file=str(path))

@@ -32,9 +32,11 @@ class Dim(NamedTuple):
 
 
 class Weight(NamedTuple):
+    """The description of one weight: where it is read from, and its axes."""
+
     sources: tuple[str, ...]  # its tensors in a Hugging Face checkpoint: one, one per layer, or none
     dims: tuple[Dim, ...]
-    stacked: bool
+    stacked: bool  # whether its first axis is the layers
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -197,7 +199,8 @@ def _check(tensors: dict[str, Any], arch: Architecture, model: str) -> None:
     for name, tensor in tensors.items():
         shape = tuple(tensor.get_shape())
         if name not in wanted:
-            faults += [] if name in redundant else [f"{name} is unexpected"]
+            if name not in redundant:
+                faults.append(f"{name} is unexpected")
         elif shape != wanted[name]:
             faults.append(f"{name} has shape {shape}, not {wanted[name]}")
         elif tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):

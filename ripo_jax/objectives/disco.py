@@ -25,7 +25,7 @@ from ripo_jax.objectives import divergences, dro
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import Cuts, Fractions, Metrics, Objective
 from ripo_jax.objectives.batch import Batch
-from ripo_jax.objectives.labels import Binary, Graded, has_both
+from ripo_jax.objectives.labels import BinaryLabels, GradedLabels, has_both
 from ripo_jax.objectives.scores import ClippedRatioScore, LogLikelihoodScore, Score
 
 
@@ -65,7 +65,7 @@ class Disco(Objective):
     temperature: dro.Temperature | None = dro.Temperature()  # none: DisCO-b
     kl: Literal["k1", "k3"] = "k1"
     penalty: Constraint | Regulariser = Constraint()
-    labels: Binary | Graded = Binary()
+    labels: BinaryLabels | GradedLabels = BinaryLabels()
 
     def loss(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, Metrics]:
         positive, negative = self._split(batch)
@@ -77,7 +77,7 @@ class Disco(Objective):
         if self.temperature:
             tau, metrics = self.temperature(scores, negative & mixed[:, None], self.score.default_tau)
 
-        if isinstance(self.labels, Graded):
+        if isinstance(self.labels, GradedLabels):
             per_group = jax.vmap(graded_ranking, (0, 0, 0, None))(scores, batch.rewards, batch.present, tau)
         else:
             per_group = jax.vmap(ranking, (0, 0, 0, None))(scores, positive, negative, tau)
@@ -120,7 +120,7 @@ class Disco(Objective):
 
     def __post_init__(self) -> None:
         automatic_tau = self.temperature and self.temperature.radius
-        if isinstance(self.labels, Graded) and (automatic_tau or isinstance(self.score, ClippedRatioScore)):
+        if isinstance(self.labels, GradedLabels) and (automatic_tau or isinstance(self.score, ClippedRatioScore)):
             raise UserError("objective.graded has no fixed negatives, which radius and score=clipped_ratio need.")
 
 

@@ -13,7 +13,7 @@ from ripo_jax.objectives.batch import Batch
 
 
 @dataclasses.dataclass(frozen=True)
-class Binary:
+class BinaryLabels:
     """The paper's labels: an answer is right or wrong."""
 
     threshold: float | None = None  # rewards above it are positive; two-valued rewards need none
@@ -37,7 +37,7 @@ class Binary:
 
 
 @dataclasses.dataclass(frozen=True)
-class Graded:
+class GradedLabels:
     """Labels for any rewards. The loss ranks every pair, and the metrics count a group's best answers as positive."""
 
     def positive(self, batch: Batch) -> jax.Array:

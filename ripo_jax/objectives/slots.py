@@ -14,7 +14,7 @@ from ripo_jax.objectives.clipped import Clipped
 from ripo_jax.objectives.critic import Gae
 from ripo_jax.objectives.disco import Constraint, Disco, Regulariser
 from ripo_jax.objectives.dro import Temperature
-from ripo_jax.objectives.labels import Binary, Graded
+from ripo_jax.objectives.labels import BinaryLabels, GradedLabels
 from ripo_jax.objectives.overlong import Overlong
 from ripo_jax.objectives.ratios import GeometricRatio, SequenceRatio, TokenRatio
 from ripo_jax.objectives.ripo import RipoBounds
@@ -56,7 +56,7 @@ _SLOTS: dict[type, dict[str, Slot]] = {
         ),
         "temperature": Slot("tau", Positive | Literal["default"] | None, {None: None}, otherwise=Temperature),
         "penalty": Slot("kl_reg", NonNegative | None, {None: Constraint}, otherwise=Regulariser),
-        "labels": Slot("graded", bool, {False: Binary, True: Graded}),
+        "labels": Slot("graded", bool, {False: BinaryLabels, True: GradedLabels}),
     },
 }
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ripo_jax.reporting.experiments import shown
-from ripo_jax.reporting.runs import Row, Run
+from ripo_jax.reporting.runs import ReportedRun, Row
 from ripo_jax.rewards import scores
 
 MOST_GROUPS = 120
@@ -35,7 +35,9 @@ class Excerpt(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Answer:
+class ShownAnswer:
+    """A logged answer, as the page shows it."""
+
     text: Excerpt
     right: bool  # where that is not defined: above the lowest reward of its group
     absent: bool
@@ -43,8 +45,10 @@ class Answer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
-    run: Run
+class ShownGroup:
+    """A logged prompt and its answers, as the page shows them."""
+
+    run: ReportedRun
     step: int
     preview: str  # the prompt from where it leaves the chat template
     prompt: Excerpt
@@ -52,31 +56,46 @@ class Group:
     right: int
     size: int
     kept: bool
-    answers: list[Answer]  # right ones first; of a large group, only some
+    answers: list[ShownAnswer]  # right ones first; of a large group, only some
 
 
 @dataclasses.dataclass(frozen=True)
-class Sample:
-    groups: list[Group]
+class ShownRollouts:
+    """The groups that the page shows, and how many of the logged steps they come from."""
+
+    groups: list[ShownGroup]
     steps_shown: int
     steps_logged: int
 
 
-def sample(runs: Sequence[Run]) -> Sample:
+def sample(runs: Sequence[ReportedRun]) -> ShownRollouts:
     """The first groups of evenly spaced steps. A step's groups are logged in random order, so none is favoured."""
-    logged = {run: steps for run in runs if (steps := run.logged_steps)}
-    quota = min(MOST_GROUPS_OF_A_RUN, max(1, MOST_GROUPS // max(len(logged), 1)))
-    characters = MOST_CHARACTERS // (quota * max(len(logged), 1))
+    logged = [run for run in runs if run.logged_steps]
+    if not logged:
+        return ShownRollouts([], steps_shown=0, steps_logged=0)
+    groups_per_run = min(MOST_GROUPS_OF_A_RUN, max(1, MOST_GROUPS // len(logged)))
+    characters_per_group = MOST_CHARACTERS // (groups_per_run * len(logged))
     groups = []
-    for run, steps in logged.items():
-        places = np.linspace(len(steps) - 1, 0, min(len(steps), MOST_STEPS, quota)).round().astype(int)
-        chosen = [(steps[i], rows) for i in places for rows in _read(run, steps[i])[: quota // len(places)]]
+    for run in logged:
+        steps = _evenly_spaced(run.logged_steps, min(MOST_STEPS, groups_per_run))
+        groups_per_step = groups_per_run // len(steps)
+        chosen = [(step, rows) for step in steps for rows in _read(run, step)[:groups_per_step]]
         preamble = _preamble({rows[0]["prompt"] for _, rows in chosen})
-        groups += [_group(run, step, rows, preamble, characters) for step, rows in chosen]
-    return Sample(groups, len({(group.run, group.step) for group in groups}), sum(map(len, logged.values())))
+        groups += [_group(run, step, rows, preamble, characters_per_group) for step, rows in chosen]
+    return ShownRollouts(
+        groups,
+        steps_shown=len({(group.run, group.step) for group in groups}),
+        steps_logged=sum(len(run.logged_steps) for run in logged),
+    )
 
 
-def _read(run: Run, step: int) -> list[list[Row]]:
+def _evenly_spaced(steps: Sequence[int], most: int) -> list[int]:
+    """From the last step back to the first."""
+    places = np.linspace(len(steps) - 1, 0, min(len(steps), most)).round().astype(int)
+    return [steps[i] for i in places]
+
+
+def _read(run: ReportedRun, step: int) -> list[list[Row]]:
     groups: dict[int, list[Row]] = {}
     for row in run.rollouts(step):
         groups.setdefault(row["group"], []).append(row)
@@ -90,20 +109,23 @@ def _preamble(prompts: set[str]) -> int:
     return max(start.rfind("\n"), start.rfind(">")) + 1
 
 
-def _group(run: Run, step: int, rows: list[Row], preamble: int, characters: int) -> Group:
+def _group(run: ReportedRun, step: int, rows: list[Row], preamble: int, characters: int) -> ShownGroup:
     marked = list(zip(rows, _are_right(rows, run.lowest_right), strict=True))
-    right, wrong = ([pair for pair in marked if pair[1] == kind] for kind in (True, False))
+    right = [(row, is_right) for row, is_right in marked if is_right]
+    wrong = [(row, is_right) for row, is_right in marked if not is_right]
     shown_right = right[: max(MOST_ANSWERS // 2, MOST_ANSWERS - len(wrong))]
     chosen = shown_right + wrong[: MOST_ANSWERS - len(shown_right)]
     limit = min(LONGEST_TEXT, characters // (len(chosen) + 2))
-    answers = [
-        Answer(_excerpt(row.get("transcript") or row["response"], limit), good, row["reward"] is None, _remarks(row))
-        for row, good in chosen
-    ]
+    answers = [_answer(row, is_right, limit) for row, is_right in chosen]
     prompt = _excerpt(rows[0]["prompt"], limit)
     gold = _excerpt(shown(rows[0].get("answer")), limit)
     preview = rows[0]["prompt"][preamble : preamble + 200]
-    return Group(run, step, preview, prompt, gold, len(right), len(rows), rows[0].get("kept", True), answers)
+    return ShownGroup(run, step, preview, prompt, gold, len(right), len(rows), rows[0].get("kept", True), answers)
+
+
+def _answer(row: Row, is_right: bool, limit: int) -> ShownAnswer:
+    text = _excerpt(row.get("transcript") or row["response"], limit)
+    return ShownAnswer(text, right=is_right, absent=row["reward"] is None, remarks=_remarks(row))
 
 
 def _are_right(rows: list[Row], lowest_right: float | None) -> list[bool]:
@@ -116,13 +138,14 @@ def _are_right(rows: list[Row], lowest_right: float | None) -> list[bool]:
 
 
 def _remarks(row: Row) -> list[str]:
-    remarks = [
-        "no reward" if row["reward"] is None else f"reward {row['reward']:.4g}",
-        f"{row['length']:,} token{'s' * (row['length'] != 1)}" if "length" in row else "",
-        "" if row.get("finished", True) else "cut off by the limit",
-        _REMARKS.get(row.get("status", ""), ""),
-    ]
-    return [remark for remark in remarks if remark]
+    remarks = ["no reward" if row["reward"] is None else f"reward {row['reward']:.4g}"]
+    if "length" in row:
+        remarks.append("1 token" if row["length"] == 1 else f"{row['length']:,} tokens")
+    if not row.get("finished", True):
+        remarks.append("cut off by the limit")
+    if row.get("status") in _REMARKS:
+        remarks.append(_REMARKS[row["status"]])
+    return remarks
 
 
 def _excerpt(text: str, limit: int) -> Excerpt:

@@ -11,7 +11,7 @@ import numpy as np
 from ripo_jax.evaluation import tables
 from ripo_jax.evaluation.statistics import interval
 from ripo_jax.reporting.experiments import Experiment, differing, shown
-from ripo_jax.reporting.runs import Row, Run
+from ripo_jax.reporting.runs import ReportedRun, Row
 from ripo_jax.rewards.scores import NO_RIGHT
 
 
@@ -27,19 +27,21 @@ class Evaluated:
 
 
 class Estimate(NamedTuple):
+    """A score, and the ends of its 95% interval."""
+
     value: float
     low: float
     high: float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Checkpoint:
-    """One of `tables.highlights`, taken from each seed that has it."""
+class Highlight:
+    """An experiment's scores at one of `tables.highlights`, taken from each seed that has it."""
 
     of: Evaluated
-    kind: str
-    steps: list[int]
-    lines: list[tables.Step]
+    kind: str  # before, best or last
+    steps: list[int]  # one for each seed
+    lines: list[tables.Step]  # the same
 
     @property
     def distinct_steps(self) -> list[int]:
@@ -48,11 +50,8 @@ class Checkpoint:
 
     def scores(self, source: str) -> np.ndarray:
         """For each problem, the mean over the seeds; NaN if the reward left all its samples out."""
-        return (
-            np.ma.masked_invalid(np.array([step[source]["scores"] for step in self.lines], float))
-            .mean(0)
-            .filled(np.nan)
-        )
+        by_seed = np.array([step[source]["scores"] for step in self.lines], float)
+        return np.ma.masked_invalid(by_seed).mean(0).filled(np.nan)
 
     def averages(self, sources: Sequence[str]) -> list[float]:
         """For each seed, the mean over these sources."""
@@ -61,13 +60,17 @@ class Checkpoint:
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    checkpoint: Checkpoint
-    minus: Checkpoint | None
+    """A row of the table: a checkpoint's scores, or with `minus` its lead over another."""
+
+    checkpoint: Highlight
+    minus: Highlight | None
     cells: list[Estimate | None]  # one for each column
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """The scores of all experiments, with a column for each benchmark."""
+
     columns: list[str]
     averaged: list[str]  # the sources of the last column, if that is their mean
     results: list[Entry]
@@ -88,14 +91,17 @@ def protocol(row: Row) -> Row:
 def evaluated(experiments: Sequence[Experiment]) -> list[Evaluated]:
     found = []
     for experiment in experiments:
-        alike: dict[str, dict[Run, dict[int, tables.Step]]] = {}
+        alike: dict[str, dict[ReportedRun, dict[int, tables.Step]]] = {}
         for run in experiment.runs:
             if steps := tables.by_step(run.evaluations):
                 alike.setdefault(json.dumps(_conditions(steps), sort_keys=True), {})[run] = steps
         for members in alike.values():
-            suffix = f" (seed {', '.join(shown(run.settings.get('seed')) for run in members)})" * (len(alike) > 1)
+            label = experiment.label
+            if len(alike) > 1:
+                label += f" (seed {', '.join(shown(run.settings.get('seed')) for run in members)})"
             seeds = list(members.values())
-            found.append(Evaluated(experiment.number, experiment.label + suffix, *_conditions(seeds[0]), seeds))
+            settings, fingerprints = _conditions(seeds[0])
+            found.append(Evaluated(experiment.number, label, settings, fingerprints, seeds))
     return found
 
 
@@ -106,13 +112,15 @@ def table(groups: Sequence[Evaluated]) -> Table | None:
     sources = list(dict.fromkeys(source for group in groups for source in group.fingerprints))
     common = [source for source in sources if all(source in group.fingerprints for group in groups)]
     averaged = common if len(common) > 1 else []
-    columns = [[source] for source in sources] + [averaged] * bool(averaged)
-    kinds = [_checkpoints(group) for group in groups]
+    columns = [[source] for source in sources]
+    if averaged:
+        columns.append(averaged)
+    kinds = [_highlights(group) for group in groups]
     rows = [checkpoint for own in kinds for checkpoint in own.values()]
     pairs = [(own["last"], own["before"]) for own in kinds if own.keys() >= {"last", "before"}]
     pairs += [(_or_start(own, kind), _or_start(kinds[0], kind)) for kind in ("best", "last") for own in kinds[1:]]
     return Table(
-        columns=sources + ["Mean"] * bool(averaged),
+        columns=[*sources, "Mean"] if averaged else sources,
         averaged=averaged,
         results=[Entry(row, None, [_result(row, column) for column in columns]) for row in rows],
         differences=[Entry(a, b, [_difference(a, b, column) for column in columns]) for a, b in dict.fromkeys(pairs)],
@@ -126,26 +134,32 @@ def _conditions(steps: Mapping[int, tables.Step]) -> tuple[Row, dict[str, str]]:
     return protocol(next(iter(lines.values()))), {source: row["fingerprint"] for source, row in lines.items()}
 
 
-def _checkpoints(group: Evaluated) -> dict[str, Checkpoint]:
-    marks = [(seed, tables.highlights(seed)) for seed in group.seeds]
+def _highlights(group: Evaluated) -> dict[str, Highlight]:
+    marks = [tables.highlights(seed) for seed in group.seeds]
     found = {}
     for kind in ("before", "best", "last"):
-        if having := [(seed, steps[kind]) for seed, steps in marks if kind in steps]:
-            found[kind] = Checkpoint(group, kind, [step for _, step in having], [seed[step] for seed, step in having])
+        steps = []
+        lines = []
+        for seed, marked in zip(group.seeds, marks, strict=True):
+            if kind in marked:
+                steps.append(marked[kind])
+                lines.append(seed[marked[kind]])
+        if steps:
+            found[kind] = Highlight(group, kind, steps, lines)
     return found
 
 
-def _or_start(checkpoints: Mapping[str, Checkpoint], kind: str) -> Checkpoint:
+def _or_start(checkpoints: Mapping[str, Highlight], kind: str) -> Highlight:
     return checkpoints.get(kind) or checkpoints["before"]
 
 
-def _result(row: Checkpoint, sources: Sequence[str]) -> Estimate | None:
+def _result(row: Highlight, sources: Sequence[str]) -> Estimate | None:
     if not all(source in row.of.fingerprints for source in sources):
         return None
     return Estimate(statistics.fmean(row.averages(sources)), *interval(*map(row.scores, sources)))
 
 
-def _difference(a: Checkpoint, b: Checkpoint, sources: Sequence[str]) -> Estimate | None:
+def _difference(a: Highlight, b: Highlight, sources: Sequence[str]) -> Estimate | None:
     """None unless both have answered the very same problems."""
     ours = a.of.fingerprints
     theirs = b.of.fingerprints
@@ -157,11 +171,14 @@ def _difference(a: Checkpoint, b: Checkpoint, sources: Sequence[str]) -> Estimat
     return Estimate(statistics.fmean(map(np.nanmean, paired)), *interval(*paired))
 
 
-def _notes(groups: Sequence[Evaluated], rows: Sequence[Checkpoint], sources: list[str], mean: list[str]) -> list[str]:
+def _notes(groups: Sequence[Evaluated], rows: Sequence[Highlight], sources: list[str], mean: list[str]) -> list[str]:
     """Why some of the numbers cannot be compared."""
     notes = []
     if keys := differing([group.settings for group in groups]):
-        each = (f"{g.label}: {', '.join(f'{key}={shown(g.settings.get(key))}' for key in keys)}" for g in groups)
+        each = []
+        for group in groups:
+            settings = ", ".join(f"{key}={shown(group.settings.get(key))}" for key in keys)
+            each.append(f"{group.label}: {settings}")
         notes.append(f"These runs were evaluated under different settings. {'; '.join(each)}.")
     for source in sources:
         if len({group.fingerprints[source] for group in groups if source in group.fingerprints}) > 1:

@@ -107,9 +107,11 @@ def _line(axes: Axes, line: Line, name: str) -> None:
     if np.any(known & ~solid):
         axes.plot(line.x, line.mean, ":" if line.dotted else "--", color=tint, linewidth=1.1, gid=f"{name}-broken")
     axes.plot(line.x, np.where(solid, line.mean, np.nan), color=tint, linewidth=1.4, gid=f"{name}-mean")
-    beside = np.pad(known, 1)
-    marked = known & ((len(known) <= _MOST_MARKERS and not line.dotted) | ~(beside[:-2] | beside[2:]))
-    if marked.any():  # a point with no neighbour has no line to show it
+    padded = np.pad(known, 1)
+    has_neighbour = padded[:-2] | padded[2:]
+    marks_all = len(known) <= _MOST_MARKERS and not line.dotted
+    marked = known if marks_all else known & ~has_neighbour  # a point with no neighbour has no line to show it
+    if marked.any():
         axes.plot(line.x[marked], line.mean[marked], "o", color=tint, markersize=3, gid=f"{name}-points")
 
 
@@ -145,7 +147,8 @@ def _y_axis(axes: Axes, plot: Plot) -> None:
     axes.minorticks_off()
     if plot.y_axis == "share" and low == high == 0:
         axes.set_ylim(-0.0005, 0.01)
-    scale, sign = (100, "%") if plot.y_axis == "share" else (1, "")
+    scale = 100 if plot.y_axis == "share" else 1
+    sign = "%" if plot.y_axis == "share" else ""
     small = 0.01 if scale * np.abs(axes.get_ylim()).max() < 0.005 else 0.00099
     axes.yaxis.set_major_formatter(lambda value, _: _tick(scale * value, small) + sign)
 

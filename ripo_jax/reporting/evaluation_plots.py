@@ -9,14 +9,14 @@ from ripo_jax.evaluation import tables
 from ripo_jax.reporting.benchmarks import Evaluated, Table, protocol
 from ripo_jax.reporting.experiments import Experiment, differing, shown
 from ripo_jax.reporting.plots import Line, Plot, pooled
-from ripo_jax.reporting.runs import Row, Run
+from ripo_jax.reporting.runs import ReportedRun, Row
 
 
 def curves(groups: Sequence[Evaluated], table: Table) -> list[Plot]:
     """The table's columns by step, its mean first. There are none until some model has been trained."""
     if not any(step for group in groups for seed in group.seeds for step in seed):
         return []
-    sources = table.columns[: -1 if table.averaged else None]
+    sources = table.columns[:-1] if table.averaged else table.columns
     chosen = [("mean", "Mean of the benchmarks", table.averaged)] if table.averaged else []
     chosen += [(_file_name(source, sources), source, [source]) for source in sources]
     plots = []
@@ -51,16 +51,13 @@ def _by_step(group: Evaluated, sources: Sequence[str]) -> list[Line]:
     return pooled(group.number, group.label, seeds)
 
 
-def _richest(runs: Sequence[Run], source: str, trained: bool) -> list[Row]:
+def _richest(runs: Sequence[ReportedRun], source: str, trained: bool) -> list[Row]:
     """The line with the most samples, then the latest step, then the newest; and its like from the other seeds."""
-    seeds = [
-        [
-            row
-            for row in reversed(run.evaluations)
-            if row["source"] == source and bool(row["step"]) == trained and tables.passes(row)
-        ]
-        for run in runs
-    ]
+
+    def is_wanted(row: Row) -> bool:
+        return row["source"] == source and bool(row["step"]) == trained and bool(tables.passes(row))
+
+    seeds = [[row for row in reversed(run.evaluations) if is_wanted(row)] for run in runs]
     if not any(seeds):
         return []
     top = max((row for rows in seeds for row in rows), key=lambda row: (row["samples"], row["step"]))
@@ -77,7 +74,8 @@ def _by_k(experiment: Experiment, seeds: Sequence[Row]) -> list[Line]:
     values: list[dict[float, float]] = [{int(k): value for k, value in row["pass_at"].items()} for row in seeds]
     intervals = seeds[0].get("pass_at_interval") if len(seeds) == 1 and not start else None
     whiskers = [intervals[k] for k in sorted(seeds[0]["pass_at"], key=int)] if intervals else []
-    lines = pooled(experiment.number, experiment.label + ", before" * start, values)
+    label = f"{experiment.label}, before" if start else experiment.label
+    lines = pooled(experiment.number, label, values)
     return [dataclasses.replace(line, whiskers=whiskers, dotted=start) for line in lines]
 
 
@@ -86,8 +84,10 @@ def _caption(chosen: Sequence[tuple[Experiment, Sequence[Row]]]) -> str:
     labels: dict[str, list[str]] = {}
     for each, seeds in chosen:
         if seeds[0]["step"]:
-            some = f" ({len(seeds)} of {len(each.runs)} seeds)" * (len(seeds) < len(each.runs))
-            labels.setdefault(f"Step {seeds[0]['step']}, {seeds[0]['samples']} samples", []).append(each.label + some)
+            label = each.label
+            if len(seeds) < len(each.runs):
+                label += f" ({len(seeds)} of {len(each.runs)} seeds)"
+            labels.setdefault(f"Step {seeds[0]['step']}, {seeds[0]['samples']} samples", []).append(label)
     parts = [f"{text}: {', '.join(names)}." for text, names in labels.items()]
     settings = [protocol(seeds[0]) for _, seeds in chosen]
     for key in differing(settings):

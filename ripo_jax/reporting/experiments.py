@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ripo_jax.reporting.runs import Row, Run
+from ripo_jax.reporting.runs import ReportedRun, Row
 
 _FACTS = (
     "model_revision",
@@ -28,22 +28,26 @@ _LONGEST_LABEL = 60
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Experiment:
+    """Runs that differ only in seed, which the report shows as one."""
+
     number: int  # its place in the report, which picks its colour
     label: str
-    runs: list[Run]
+    runs: list[ReportedRun]
 
 
-def pool(runs: Sequence[Run]) -> list[Experiment]:
+def pool(runs: Sequence[ReportedRun]) -> list[Experiment]:
     """In the order given. A repeated seed is no new sample, so that run is shown apart."""
     ignored = {"seed", *_operational(differing([run.settings for run in runs]))}
     identities = {run: {key: value for key, value in described(run).items() if key not in ignored} for run in runs}
-    pools: list[list[Run]] = []
+
+    def is_another_seed(run: ReportedRun, other: ReportedRun) -> bool:
+        is_alike = run.trains == other.trains and _agree(identities[run], identities[other])
+        return is_alike and run.settings.get("seed") != other.settings.get("seed")
+
+    pools: list[list[ReportedRun]] = []
     for run in runs:
         for members in pools:
-            same = run.trains == members[0].trains and all(
-                _agree(identities[run], identities[other]) for other in members
-            )
-            if same and all(run.settings.get("seed") != other.settings.get("seed") for other in members):
+            if all(is_another_seed(run, other) for other in members):
                 members.append(run)
                 break
         else:
@@ -52,7 +56,7 @@ def pool(runs: Sequence[Run]) -> list[Experiment]:
     return [Experiment(i, label, members) for i, (label, members) in enumerate(zip(labels, pools, strict=True))]
 
 
-def described(run: Run) -> Row:
+def described(run: ReportedRun) -> Row:
     """The config, and what it pointed to: one path may have held other data or code for another run."""
     facts = {key: run.record[key] for key in _FACTS + _IF_KNOWN if run.record.get(key)}
     for key in facts.keys() & {*_HASHED, *_IF_KNOWN}:
@@ -89,10 +93,10 @@ def _operational(keys: Sequence[str]) -> set[str]:
     return set(filter(is_operational, keys))
 
 
-def _labels(firsts: Sequence[Run], identities: Mapping[Run, Row]) -> list[str]:
+def _labels(firsts: Sequence[ReportedRun], identities: Mapping[ReportedRun, Row]) -> list[str]:
     """The objective, and the settings that tell its experiments apart; failing that, a folder's name."""
 
-    def label(run: Run) -> str:
+    def label(run: ReportedRun) -> str:
         keys = differing([identities[other] for other in firsts if _stem(other) == _stem(run)])
         keys = [key for key in keys if key in run.settings]
         text = " ".join([_stem(run), *(f"{key.removeprefix('objective.')}={_tail(run, key)}" for key in keys)])
@@ -104,10 +108,10 @@ def _labels(firsts: Sequence[Run], identities: Mapping[Run, Row]) -> list[str]:
     ]
 
 
-def _stem(run: Run) -> str:
+def _stem(run: ReportedRun) -> str:
     return _tail(run, "objective.name" if run.trains else "model.path")
 
 
-def _tail(run: Run, key: str) -> str:
+def _tail(run: ReportedRun, key: str) -> str:
     """A setting, without the folders of a path."""
     return shown(run.settings.get(key, run.name)).rstrip("/").rpartition("/")[2]

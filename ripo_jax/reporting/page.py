@@ -13,7 +13,7 @@ from ripo_jax.reporting import answers, drawing, remarks, training_plots
 from ripo_jax.reporting.benchmarks import Table
 from ripo_jax.reporting.experiments import Experiment, described, differing, shown
 from ripo_jax.reporting.plots import Bars, Plot
-from ripo_jax.reporting.runs import Run
+from ripo_jax.reporting.runs import ReportedRun
 
 _RECENT_STEPS = 10
 
@@ -57,12 +57,15 @@ def _asset(name: str) -> str:
     return importlib.resources.files("ripo_jax.reporting").joinpath(name).read_text(encoding="utf-8")
 
 
-def _recent_reward(run: Run) -> str:
+def _recent_reward(run: ReportedRun) -> str:
     rewards = run.column("reward")[-_RECENT_STEPS:]
     return f"{np.nanmean(rewards):.3f}" if np.isfinite(rewards).any() else "–"
 
 
-def _duration(run: Run) -> str:
+def _duration(run: ReportedRun) -> str:
     seconds = np.nansum(run.column("seconds"))
-    size, unit = (3600, "h") if seconds >= 3600 else (60, "min") if seconds >= 60 else (1, "s")
-    return f"{seconds / size:.1f} {unit}" if seconds else "–"
+    if seconds >= 3600:
+        return f"{seconds / 3600:.1f} h"
+    if seconds >= 60:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds:.1f} s" if seconds else "–"

@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Sequence
 
-from ripo_jax.reporting.benchmarks import Checkpoint, Entry, Estimate, Table
+from ripo_jax.reporting.benchmarks import Entry, Estimate, Highlight, Table
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "#$%&_{}"}
@@ -29,14 +29,19 @@ def files(table: Table) -> dict[str, str]:
 def _csv(table: Table, entries: Sequence[Entry]) -> str:
     """Unrounded and unscaled, with the two ends of each interval in columns of their own."""
     names = ["experiment", "checkpoint", "step", "seeds"]
-    names += [f"minus_{name}" for name in names if entries[0].minus]
+    if entries[0].minus:
+        names += [f"minus_{name}" for name in names]
     stream = io.StringIO()
     writer = csv.writer(stream)
     writer.writerow(names + [_inert(column) + end for column in table.columns for end in ("", " low", " high")])
     for entry in entries:
-        sides = [side for side in (entry.checkpoint, entry.minus) if side]
-        words = [word for side in sides for word in (_inert(side.of.label), side.kind, _steps(side), len(side.steps))]
-        writer.writerow([*words, *(number for cell in entry.cells for number in cell or (None,) * 3)])
+        fields: list[str | float | None] = []
+        for side in (entry.checkpoint, entry.minus):
+            if side:
+                fields += [_inert(side.of.label), side.kind, _steps(side), len(side.steps)]
+        for estimate in entry.cells:
+            fields += estimate or (None, None, None)
+        writer.writerow(fields)
     return stream.getvalue()
 
 
@@ -49,7 +54,7 @@ def _inert(text: str) -> str:
 def _latex(table: Table, entries: Sequence[Entry]) -> str:
     paired = entries[0].minus is not None
 
-    def name(side: Checkpoint) -> str:
+    def name(side: Highlight) -> str:
         return f"{_escaped(side.of.label)}, {side.kind}"
 
     def cell(estimate: Estimate | None) -> str:
@@ -86,5 +91,5 @@ def _one_line(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _steps(checkpoint: Checkpoint) -> str:
+def _steps(checkpoint: Highlight) -> str:
     return ", ".join(map(str, checkpoint.distinct_steps))

@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """The mean over seeds at each x, and their range. NaN leaves a gap."""
+    """One experiment's line in a plot: the mean over seeds at each x, and their range. NaN leaves a gap."""
 
     number: int  # of the experiment
     label: str
@@ -24,6 +24,8 @@ class Line:
 
 @dataclasses.dataclass(frozen=True)
 class Plot:
+    """A line chart."""
+
     name: str  # of its file
     title: str
     caption: str
@@ -38,6 +40,8 @@ class Plot:
 
 @dataclasses.dataclass(frozen=True)
 class Bars:
+    """A chart of horizontal bars, each divided into parts."""
+
     name: str
     title: str
     caption: str
@@ -52,6 +56,9 @@ def pooled(number: int, label: str, seeds: Sequence[Mapping[float, float]]) -> l
     values = np.ma.masked_invalid(np.array([[seed.get(place) for place in x] for seed in seeds], float))
     if not values.count():
         return []
-    mean, low, high = (np.ma.filled(reduce(axis=0), np.nan) for reduce in (values.mean, values.min, values.max))
-    whole = values.count(axis=0) == np.count_nonzero(values.count(axis=1))
+    mean = np.ma.filled(values.mean(axis=0), np.nan)
+    low = np.ma.filled(values.min(axis=0), np.nan)
+    high = np.ma.filled(values.max(axis=0), np.nan)
+    seeds_with_values = np.count_nonzero(values.count(axis=1))
+    whole = values.count(axis=0) == seeds_with_values
     return [Line(number, label, np.array(x, float), mean, low, high, whole)]

@@ -22,10 +22,12 @@ _EVALUATION_KEYS = ("step", "source", "samples", "avg", "scores", "fingerprint",
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Run:
+class ReportedRun:
+    """What a run's folder held when the report read it. The logged answers are read on demand."""
+
     name: str
     path: epath.Path
-    record: Row
+    record: Row  # its config.json
     settings: Row  # the config, by dotted key
     trains: bool  # false for a folder in which a model was only evaluated
     metrics: list[Row]
@@ -64,7 +66,8 @@ class Run:
 
     def column(self, key: str) -> np.ndarray:
         """A metric at each logged step; NaN where it is absent or not a finite number."""
-        values = np.array([x if isinstance(x := row.get(key), int | float) else None for row in self.metrics], float)
+        logged = [row.get(key) for row in self.metrics]
+        values = np.array([value if isinstance(value, int | float) else None for value in logged], float)
         return np.where(np.isfinite(values), values, np.nan)
 
     def lists(self, *keys: str) -> np.ndarray | None:
@@ -77,22 +80,24 @@ class Run:
         return np.array([[row[key] for row in rows] for key in keys], float) if rows else None
 
 
-def load(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
+def load(folders: Sequence[str | os.PathLike[str]]) -> list[ReportedRun]:
     """A sweep's folder stands for the runs in it. A run that is named twice counts once."""
     paths = list({str(run): run for folder in folders for run in _runs_in(storage.path(folder))}.values())
     if not paths:
         raise UserError("A report needs the folder of at least one run.")
     runs = [_load(path, name) for path, name in zip(paths, _names(paths), strict=True)]
-    everyone_s = [row for run in runs for row in run.evaluations]
-    return [_by_newest_rules(run, everyone_s) for run in runs]
+    all_evaluations = [row for run in runs for row in run.evaluations]
+    return [_by_newest_rules(run, all_evaluations) for run in runs]
 
 
-def _by_newest_rules(run: Run, beside: list[Row]) -> Run:
+def _by_newest_rules(run: ReportedRun, beside: list[Row]) -> ReportedRun:
     """Scores under two versions of a reward's rules cannot be compared, so the older are not shown."""
     shown = tables.by_newest_rules(run.evaluations, beside)
     lost = {(row["step"], row["source"]) for row in run.evaluations} - {(row["step"], row["source"]) for row in shown}
+    if not lost:
+        return dataclasses.replace(run, evaluations=shown)
     remark = f"{len(lost)} of its evaluations were graded by earlier rules, and are left out. `eval` makes new ones."
-    return dataclasses.replace(run, evaluations=shown, remarks=run.remarks + [remark] * bool(lost))
+    return dataclasses.replace(run, evaluations=shown, remarks=[*run.remarks, remark])
 
 
 def checked_rows(file: epath.Path, keys: Sequence[str]) -> list[Row]:
@@ -104,11 +109,13 @@ def checked_rows(file: epath.Path, keys: Sequence[str]) -> list[Row]:
 
 
 def _runs_in(folder: epath.Path) -> list[epath.Path]:
-    names = [] if storage.exists(folder / "config.json") else sorted(set(storage.names(folder)) - {"lost+found"})
+    if storage.exists(folder / "config.json"):
+        return [folder]
+    names = sorted(set(storage.names(folder)) - {"lost+found"})
     return [folder / name for name in names if storage.exists(folder / name / "config.json")] or [folder]
 
 
-def _load(path: epath.Path, name: str) -> Run:
+def _load(path: epath.Path, name: str) -> ReportedRun:
     record = records.read_record(path)
     if not isinstance(record.get("config"), dict):
         raise UserError(f"{path / 'config.json'} is not the record of a run. Choose another folder.")
@@ -118,15 +125,17 @@ def _load(path: epath.Path, name: str) -> Run:
     for row in metrics:
         row.pop("updates", None)  # most of the file, and not shown
     evaluations = checked_rows(path / "eval.jsonl", _EVALUATION_KEYS)
-    is_short = trains and saved > max((row["step"] for row in metrics), default=0)
-    remarks = [f"metrics.jsonl ends before step {saved}, which has a checkpoint. A resume restores it."] * is_short
-    return Run(name, path, record, fields.flatten(record["config"]), trains, metrics, evaluations, remarks)
+    remarks = []
+    if trains and saved > max((row["step"] for row in metrics), default=0):
+        remarks.append(f"metrics.jsonl ends before step {saved}, which has a checkpoint. A resume restores it.")
+    return ReportedRun(name, path, record, fields.flatten(record["config"]), trains, metrics, evaluations, remarks)
 
 
 def _names(paths: Sequence[epath.Path]) -> list[str]:
     """As few of the paths' last parts as tell them apart."""
     parts = [str(path).split("/") for path in paths]
     for count in range(1, max(map(len, parts))):
-        if len(set(names := ["/".join(own[-count:]) for own in parts])) == len(paths):
+        names = ["/".join(own[-count:]) for own in parts]
+        if len(set(names)) == len(paths):
             return names
     return [str(path) for path in paths]

@@ -39,7 +39,7 @@ def of_evaluation(rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
 
 
 class Trackers:
-    """For one launch of a run, which goes on after `step`."""
+    """The writers of TensorBoard and Weights & Biases for one launch of a run, which goes on after `step`."""
 
     def __init__(self, run: epath.Path, step: int, wandb: WandbRun | None = None) -> None:
         (run / "tensorboard").mkdir(exist_ok=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ripo_jax.reporting.experiments import Experiment
 from ripo_jax.reporting.plots import Bars, Line, Plot, pooled
-from ripo_jax.reporting.runs import Row, Run
+from ripo_jax.reporting.runs import ReportedRun, Row
 from ripo_jax.rewards import scores
 
 MOST_POINTS = 150
@@ -125,7 +125,7 @@ def time(experiments: Sequence[Experiment]) -> list[Bars]:
     return [Bars("time", "Where the time went", caption, "Seconds a step", [*timed], lengths)]
 
 
-def _timed_steps(run: Run) -> list[Row]:
+def _timed_steps(run: ReportedRun) -> list[Row]:
     """Where compiling was not timed apart, the first step is left out, since it has most of that."""
     return [row for row in run.metrics if row.get("seconds") and ("seconds_compiling" in row or row["step"] > 1)]
 
@@ -147,7 +147,7 @@ def _own_metrics(experiments: Sequence[Experiment]) -> list[str]:
     return [key for key in keys if key not in _NOT_PLOTTED and key not in _ALWAYS | _UNLESS_ZERO]
 
 
-def _lines(experiments: Sequence[Experiment], values: Callable[[Run], dict[float, float]]) -> list[Line]:
+def _lines(experiments: Sequence[Experiment], values: Callable[[ReportedRun], dict[float, float]]) -> list[Line]:
     return [line for each in experiments for line in pooled(each.number, each.label, [*map(values, each.runs)])]
 
 
@@ -155,7 +155,7 @@ def _any_value(lines: Sequence[Line]) -> bool:
     return any(np.nan_to_num(line.mean).any() for line in lines)
 
 
-def _binned(key: str, width: int, run: Run) -> dict[float, float]:
+def _binned(key: str, width: int, run: ReportedRun) -> dict[float, float]:
     """The mean of each `width` steps, placed at their middle."""
     values = run.column(key)
     bins = np.array([(row["step"] - 1) // width for row in run.metrics], int)
@@ -164,11 +164,11 @@ def _binned(key: str, width: int, run: Run) -> dict[float, float]:
     return dict(zip((used * width + (width + 1) / 2).tolist(), means.tolist(), strict=True))
 
 
-def _clipping(bound: str, run: Run) -> dict[float, float]:
+def _clipping(bound: str, run: ReportedRun) -> dict[float, float]:
     return {} if run.has_own_objective else _by_decade(f"clipped_{bound}_by_decade", run)
 
 
-def _by_decade(key: str, run: Run) -> dict[float, float]:
+def _by_decade(key: str, run: ReportedRun) -> dict[float, float]:
     """Each step weighs as much as its share of tokens in that decade."""
     if (lists := run.lists(key, "tokens_by_decade")) is None:
         return {}
@@ -176,7 +176,7 @@ def _by_decade(key: str, run: Run) -> dict[float, float]:
     return dict(enumerate(_quotient((values * tokens).sum(0), tokens.sum(0)).tolist()))
 
 
-def _relative_weight(run: Run) -> dict[float, float]:
+def _relative_weight(run: ReportedRun) -> dict[float, float]:
     """The weight that groups got, over what they would have got if each weighed as its step's average mixed group."""
     if run.lowest_right is None or (lists := run.lists("weight_by_success", "groups_by_success")) is None:
         return {}
@@ -186,7 +186,7 @@ def _relative_weight(run: Run) -> dict[float, float]:
     return _by_share(_quotient(weight[known].sum(0), average[known] @ groups[known]))
 
 
-def _group_shares(run: Run) -> dict[float, float]:
+def _group_shares(run: ReportedRun) -> dict[float, float]:
     if run.lowest_right is None or (lists := run.lists("groups_by_success")) is None:
         return {}
     return _by_share(_quotient(np.nansum(lists[0], axis=0), np.nansum(lists)))

@@ -24,7 +24,7 @@ _REFUSED = re.compile(r"\b(error|HTTP) 40[13]\b|permission denied", re.IGNORECAS
 
 
 class WandbRun:
-    """Every launch goes on with the same run there. It has the id of `config.json`, or else that of `wandb_id`."""
+    """A run in Weights & Biases, which every launch goes on with. Its id is that of `config.json` or `wandb_id`."""
 
     def __init__(self, folder: epath.Path, project: str, run_id: str, config: Mapping[str, Any], is_new: bool) -> None:
         """A missing or refused key is an error only if the run `is_new`, and so has no work to lose."""

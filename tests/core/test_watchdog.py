@@ -10,7 +10,7 @@ import processes
 
 START = """
 import ctypes, os, pathlib, threading, time
-from ripo_jax import watchdog
+from ripo_jax.core import watchdog
 dog = watchdog.Watchdog(minutes=1 / 60)
 """
 
