@@ -23,14 +23,14 @@ import numpy as np
 from benchmarks import timing
 from ripo_jax import config as configs
 from ripo_jax.cluster import hardware
-from ripo_jax.core.episodes import Answer, Group
-from ripo_jax.learner.gradient import to_batch
+from ripo_jax.core.episodes import Episode, Group
+from ripo_jax.core.problem import Problem
+from ripo_jax.learner.learner import LearnerState
 from ripo_jax.models import backends, comparisons, costs, weights
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.planning.layout import Layout, architecture
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.sampler.sizes import token_bytes
-from ripo_jax.training.state import Progress, RunState
 
 QWEN3_1_7B = {
     "model_type": "qwen3",
@@ -83,30 +83,30 @@ class Bench:
         self.layout = Layout(config, architecture(config, work.model), hardware.present(jax.devices()))
         mesh = self.layout.mesh(jax.devices())
         sampling = Sampling(self.layout.arch.vocab, stop_ids=())
-        self.sampler, self.updater = self.layout.sampler(mesh, sampling), self.layout.updater(mesh, sampling)
-        self.state = RunState(
-            self.updater.optimizer.init(random_model(weights.abstract(self.layout.arch, mesh, self.layout.dtype)))
+        self.sampler = self.layout.sampler(mesh, sampling)
+        self.learner = self.layout.learner(mesh, sampling)
+        self.state = LearnerState(
+            self.learner.optimizer.init(random_model(weights.abstract(self.layout.arch, mesh, self.layout.dtype)))
         )
 
-    def generate(self, lengths: np.ndarray) -> list[list[Answer]]:
+    def generate(self, lengths: np.ndarray) -> list[list[Episode]]:
         prompts = self.work.prompt_ids().tolist()
         return self.sampler.generate(self.state.policy.model, prompts, self.work.group_size, lengths, jax.random.key(0))
 
-    def update(self, answers: list[list[Answer]]) -> dict[str, Any]:
+    def update(self, answers: list[list[Episode]]) -> dict[str, Any]:
         """Every group is mixed, so no answer is skipped."""
         groups = mixed_groups(list(self.work.prompt_ids()), answers)
-        batch = to_batch(groups, self.layout.config.rollout.max_new_tokens, False)
-        self.state, _, metrics = self.updater.update(self.state, Progress(1), groups, batch, jax.random.key(0))
+        self.state, metrics = self.learner.update(self.state, groups, jax.random.key(0), step=1)
         return metrics
 
     def share_of_peak(self, amount: float, seconds: float, peak: float | None) -> float | None:
         return peak and amount / seconds / (peak * self.layout.machines.devices)
 
 
-def mixed_groups(prompts: list[np.ndarray], answers: list[list[Answer]]) -> list[Group]:
+def mixed_groups(prompts: list[np.ndarray], answers: list[list[Episode]]) -> list[Group]:
     """Every other answer is right."""
-    rewards = np.arange(len(answers[0]), dtype=np.float32) % 2
-    return [Group(q, prompts[q], group, rewards, 2 - rewards.astype(int)) for q, group in enumerate(answers)]
+    rewards = np.arange(len(answers[0])) % 2
+    return [Group(Problem([], ""), q, prompts[q], episodes=own).rescored(rewards) for q, own in enumerate(answers)]
 
 
 def random_model(like: Transformer) -> Transformer:
@@ -169,9 +169,9 @@ def update(work: Workload, overrides: dict[str, Any]) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     lengths = costs.long_tailed((work.prompts // 2, work.group_size), work.update_median, work.update_limit)
 
-    def answer(n: int) -> Answer:
+    def answer(n: int) -> Episode:
         logp = np.full(n, -np.log(layout.arch.vocab), np.float32)
-        return Answer(rng.integers(layout.arch.vocab, size=n, dtype=np.int32), logp, -logp, np.ones(n, bool), True)
+        return Episode(rng.integers(layout.arch.vocab, size=n, dtype=np.int32), logp, -logp, np.ones(n, bool), True)
 
     result = timed(functools.partial(bench.update, [[answer(n) for n in group] for group in lengths]), repeats=2)
     flops = 3 * costs.forward_flops(layout.arch, np.full(len(lengths), work.prompt_tokens), lengths)

@@ -1,6 +1,5 @@
 """The sampler alone, on answers that ignore stop tokens and run to given lengths."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -10,13 +9,15 @@ import numpy as np
 from benchmarks import entry, timing
 from ripo_jax.config import Config
 from ripo_jax.models import weights
-from ripo_jax.training.setup import Setup
+from ripo_jax.sampler.sampling import Sampling
+from ripo_jax.training.trainer import Trainer
 
 
 def measure(config: Config, job: dict[str, Any]) -> dict[str, Any]:
-    setup = Setup(config, jax.devices()[:1])
-    model = weights.load(setup.files, setup.arch, setup.mesh, setup.layout.dtype)
-    sampler = setup.layout.sampler(setup.mesh, dataclasses.replace(setup.sampling, stop_ids=()))
+    with Trainer(config, devices=jax.devices()[:1]) as trainer:
+        placed = trainer.model
+    model = weights.load(placed.files, placed.arch, placed.mesh, placed.dtype)
+    sampler = trainer.layout.sampler(placed.mesh, Sampling(placed.tokenizer.size, stop_ids=()))
     counts: dict[str, int] = {}
 
     def generate(lengths: np.ndarray) -> None:

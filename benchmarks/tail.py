@@ -17,7 +17,7 @@ from benchmarks.accelerator import QWEN3_1_7B
 from ripo_jax import config, config_files
 from ripo_jax.cluster import hardware
 from ripo_jax.planning.layout import Layout, architecture
-from ripo_jax.rollout.carrying import Carried, Quota
+from ripo_jax.rollout.carrying import Quota
 from ripo_jax.sampler.drafts import Draft, Prompt
 from ripo_jax.sampler.scheduler import Scheduler
 from ripo_jax.sampler.sizes import Sizes
@@ -51,7 +51,7 @@ def simulate(rollout: config.Rollout, sizes: Sizes, replicas: int, coming: Itera
         lengths = np.vstack([lengths, new])
         before = np.vstack([drawn, 0 * new])
         ages = np.append(ages, [0] * len(new))
-        quota = Quota.of([Carried(0, age) for age in ages], rollout.prompts, rollout.max_staleness)
+        quota = Quota.of(ages.tolist(), rollout.prompts, rollout.max_staleness)
         drawn = before.copy()
         work = _decode(lengths, drawn, quota, sizes, replicas)
         chosen = quota.chosen(np.all(drawn == lengths, axis=1))

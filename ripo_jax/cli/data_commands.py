@@ -196,11 +196,11 @@ def _first_problem(
         from ripo_jax.tasks import prompts
 
         limit = config.rollout.max_prompt_tokens
-        fitting = prompts.Prompts(name, tokenizer, config, limit, source)
-        lengths = [len(prompt.tokens) for prompt in fitting]
+        fitting = prompts.Prompts(name, source, tokenizer, config, limit)
+        lengths = [len(group.prompt) for group in fitting]
         shown = fitting[0]
         first = shown.problem
-        text = shown.text
+        text = shown.prompt_text
         heading = "First prompt, as the model will see it:"
         yield f"Overlong:        {fitting.counts['overlong']} over {limit} tokens, dropped, which leaves {len(fitting)}"
         yield f"Prompt tokens:   median {statistics.median(lengths):g}, longest {max(lengths)}"

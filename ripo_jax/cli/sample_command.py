@@ -32,9 +32,7 @@ def sample(given: Namespace) -> None:
 
 def _policy(given: Namespace) -> policy.Policy:
     if bool(given.config) == bool(given.workdir):
-        raise UserError(
-            "sample needs either --workdir=RUN for a run's checkpoint, or --config for that config's model."
-        )
+        raise UserError("sample needs --workdir=RUN for a run's checkpoint, or --config for that config's model.")
     if given.config:
         if given.step is not None or given.model:
             raise UserError("--step and --model need --workdir=RUN.")

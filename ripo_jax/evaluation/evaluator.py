@@ -13,7 +13,7 @@ from ripo_jax.core.stopwatch import Stopwatch
 from ripo_jax.environments.environment import Environment
 from ripo_jax.evaluation import tables
 from ripo_jax.evaluation.benchmarks import Benchmarks
-from ripo_jax.evaluation.figures import Sample
+from ripo_jax.evaluation.figures import StoredSample
 from ripo_jax.evaluation.samples import Store, brief
 from ripo_jax.evaluation.scoring import NoResult, Scorer
 from ripo_jax.models.transformer import Transformer
@@ -132,7 +132,7 @@ class Evaluator:
             r["step"]: r for r in rows if r["file"].endswith((file(source, r["step"]), file(source, r["step"], first)))
         }
 
-    def _stored_samples(self, source: Prompts, step: int, earlier: dict[str, Any] | None) -> list[Sample]:
+    def _stored_samples(self, source: Prompts, step: int, earlier: dict[str, Any] | None) -> list[StoredSample]:
         """Those of an `earlier` line are taken over, without the grades that no longer hold."""
         file = self.benchmarks.file(source, step)
         if earlier and not earlier["file"].endswith(file):
@@ -143,7 +143,7 @@ class Evaluator:
             self._store.take_over(earlier["file"], file, lambda sample: is_first and sample["status"] == "error")
         return self._store.resume(file, self._samples)
 
-    def _line(self, source: Prompts, step: int, samples: list[Sample], is_wanted: bool) -> dict[str, Any] | None:
+    def _line(self, source: Prompts, step: int, samples: list[StoredSample], is_wanted: bool) -> dict[str, Any] | None:
         """Training goes on without a line unless there is an outage, since it shows whether the reward works."""
         try:
             return self._scorer.line(source, step, samples)

@@ -6,7 +6,7 @@ from ripo_jax.cluster import hosts
 from ripo_jax.core.errors import UserError
 from ripo_jax.evaluation import figures
 from ripo_jax.evaluation.benchmarks import Benchmarks
-from ripo_jax.evaluation.figures import Sample
+from ripo_jax.evaluation.figures import StoredSample
 from ripo_jax.evaluation.samples import Store
 from ripo_jax.rewards import scores
 from ripo_jax.rewards.scores import Grade
@@ -35,11 +35,11 @@ class Scorer:
         self._task = actor.environment.config.task
         self._grader = actor.environment.grader
 
-    def is_read(self, sample: Sample) -> bool:
+    def is_read(self, sample: StoredSample) -> bool:
         """By the reward."""
         return sample["finished"] or not self._task.require_finished
 
-    def line(self, source: Prompts, step: int, samples: list[Sample]) -> dict[str, Any]:
+    def line(self, source: Prompts, step: int, samples: list[StoredSample]) -> dict[str, Any]:
         """For all of a source's samples. Raises `NoResult` if the reward cannot give one now."""
         file = self._benchmarks.file(source, step)
 
@@ -78,7 +78,7 @@ class Scorer:
         known += [row.get("wrong_score") for row in self._store.results() if row["settings"]["reward"] == reward]
         return min((score for score in known if score is not None), default=None)
 
-    def _without_verdict(self, samples: list[Sample]) -> list[int]:
+    def _without_verdict(self, samples: list[StoredSample]) -> list[int]:
         """The places of those that met an outage; or of all that the reward read, if it gave a number to none."""
         read = {i: sample["status"] for i, sample in enumerate(samples) if self.is_read(sample)}
         if self._grader.fails_throughout(list(read.values()), len(samples)) or scores.are_all_none(set(read.values())):
@@ -95,7 +95,7 @@ class Scorer:
         self._actor.wait_for(grades)
         return hosts.gather(lambda: [grade.result() for grade in grades])[0]
 
-    def _amend(self, file: str, samples: list[Sample], grades: dict[int, Grade]) -> None:
+    def _amend(self, file: str, samples: list[StoredSample], grades: dict[int, Grade]) -> None:
         changes = {i: grade.as_row() for i, grade in grades.items()}
         for i, change in changes.items():
             samples[i] |= change

@@ -85,13 +85,14 @@ def _is_split(value: Any) -> bool:
 
 
 def _rows(name: str, given: Any, limit: int) -> Rows:
+    is_arrow = hasattr(given, "column_names")  # a `datasets.Dataset`, which pads nested objects as Parquet does
     number = 0
     for number, row in enumerate(given, 1):
         where = f"{name}, row {number}"
         line = _as_line(row, where)
         if len(line) > limit:
             raise files.too_large(where, limit)
-        yield Row(where, json.loads(line))
+        yield Row(where, json.loads(line), origin="arrow" if is_arrow else "")
     if not number:
         hint = " An iterator can be read only once, so pass a list." if isinstance(given, Iterator) else ""
         raise UserError(f"{name} has no rows. It needs at least one, as in [{_EXAMPLE}].{hint}")

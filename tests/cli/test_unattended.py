@@ -78,7 +78,7 @@ def waits(response, problem):
 # The limit starts to matter once the first step is logged, so that a slow start cannot fail the test.
 WATCHED_FROM_STEP_1 = """
 import os, threading, time
-from ripo_jax import watchdog
+from ripo_jax.core import watchdog
 def vouch():
     while not os.path.exists("run/rollouts/1.jsonl"):
         watchdog.progress()
@@ -95,17 +95,19 @@ def test_hosts_that_answer_each_other_but_get_no_further_are_stalled(settings, t
     with processes.launched(tmp_path, *flags, hosts=2, code=WATCHED_FROM_STEP_1) as running:
         statuses = [process.wait(300) for process in running]
         assert 124 in statuses and 0 not in statuses
-        assert all("No progress" in process.output and "in own_share" in process.output for process in running)
+        assert all("No progress" in process.output and "in _play_share" in process.output for process in running)
         assert "Step 1 of 2: reward" in running[0].output
 
 
 REGRADING = """
 import subprocess, sys, threading, types
-from ripo_jax import hosts, joining, storage, watchdog
+from ripo_jax import storage
+from ripo_jax.cluster import hosts, joining
+from ripo_jax.core import watchdog
 from ripo_jax.evaluation import samples, scoring
 from ripo_jax.stopping import Stop
 from ripo_jax.rewards.grading import Grader, Reward
-from ripo_jax.tasks.problem import Problem
+from ripo_jax.core.problem import Problem
 
 HOLD = "import filelock, sys\\nwith filelock.FileLock('eval/0/.lock'): print(flush=True); sys.stdin.read()"
 PIPES = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)

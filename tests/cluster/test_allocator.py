@@ -6,11 +6,7 @@ import platform
 import subprocess
 import sys
 
-import jax
 import pytest
-
-from ripo_jax.cluster import allocator
-from ripo_jax.training import loop
 
 # In a process of its own, since the settings cannot be undone.
 STEPS = """
@@ -40,10 +36,3 @@ def test_freed_memory_is_kept_until_the_process_has_grown_by_a_tenth():
     command = [sys.executable, "-c", STEPS, json.dumps(sizes)]
     output = subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     assert json.loads(output) == pytest.approx(held, abs=4)
-
-
-def test_a_run_asks_one_trimmer_after_each_step(settings, tmp_path, monkeypatch):
-    asked = []
-    monkeypatch.setattr(allocator.Trimmer, "after_step", lambda self: asked.append(self))
-    loop.train(settings(steps=2), tmp_path / "run", devices=jax.devices()[:1])
-    assert asked == [asked[0]] * 2

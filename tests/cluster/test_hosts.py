@@ -105,8 +105,9 @@ def test_two_hosts_stop_within_an_evaluation_and_then_count_each_of_three_proble
 
 MISTAKES = """
 import json, jax
-from ripo_jax import config_files, joining
-from ripo_jax.errors import UserError
+from ripo_jax import config_files
+from ripo_jax.cluster import joining
+from ripo_jax.core.errors import UserError
 from ripo_jax.training import loop, run_folder
 
 run_folder.VISIBLE_WITHIN_SECONDS = 0

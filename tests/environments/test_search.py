@@ -23,10 +23,10 @@ from ripo_jax.core.errors import UserError
 from ripo_jax.core.problem import Problem
 from ripo_jax.environments.search import bm25, cache, client
 from ripo_jax.environments.search.tool import SearchTool
-from ripo_jax.learner.update import Updater
+from ripo_jax.learner.learner import Learner
 from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.rewards import exact_match, tags
-from ripo_jax.rollout.attempts import Attempter
+from ripo_jax.rollout.actor import Actor
 from ripo_jax.rollout.turns import WithTool
 from ripo_jax.sampler import drafts
 from ripo_jax.storage.hub import ModelFiles
@@ -375,19 +375,20 @@ def test_a_passage_stays_text_in_an_episode(corpus, tmp_path):
     draft = drafts.Draft(drafts.Prompt([0]), 0, 500)
 
     with SearchTool(Search(corpus=corpus([f"Otter\n{passage}"]))) as tool:
-        turns = WithTool(tool, config.ToolUse("search"), tokenizer, lambda _: problem)
+        turns = WithTool(tool, config.ToolUse("search"), tokenizer)
+        turns.begin(draft, problem)
 
         def write(text):
             tokens = tokenizer.encode(text)
-            draft.append(tokens, [0] * len(tokens), [0] * len(tokens), [True] * len(tokens))
+            draft.append(tokens, [0] * len(tokens), [0] * len(tokens))
             return turns.advance(draft, len(tokens))
 
         assert write("<search>otters</search> and more") == "parked"
         turns.pending[draft].result(WAIT)
-        assert turns.replies(wait=False) == [(draft, "running")]
+        assert turns.unparked(wait=False) == [(draft, "running")]
         assert passage in tokenizer.decode(draft.tokens) and max(draft.tokens) < len(string.printable)
         assert write("So") == "running"
-        response = Attempter(None, tokenizer, None, None, 500).response(draft.answer())
+        response = Actor(None, tokenizer, None, None, 1, 500)._with_response(turns.episode(draft)).response
         assert response == "<search>otters</search>So" and exact_match.grade(response, problem) is None
         assert write("<answer>fish</answer>") == "ended" and draft.finished
 
@@ -396,14 +397,14 @@ def test_a_passage_stays_text_in_an_episode(corpus, tmp_path):
 def test_a_server_that_stays_down_stops_a_run_that_can_resume(server, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(tags, "last", lambda tag, _: "query" if tag == "search" else None)  # every turn searches
     run = settings(tool__name="search", tool__turn_tokens=3, search__url=server.url, search__retries=1)
-    update = Updater.update
+    update = Learner.update
 
     def then_fail(*arguments):
         server.plan[:] = [503] * 100
         return update(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="503"):
-        patch.setattr(Updater, "update", then_fail)
+        patch.setattr(Learner, "update", then_fail)
         loop.train(run, tmp_path / "run", devices=jax.devices()[:1])
     assert checkpoints.steps(tmp_path / "run/checkpoints") == [1]
     server.plan.clear()

@@ -11,9 +11,12 @@ import pytest
 # The model's turns are scripted. Host 0 has two answers that search and host 1 has five, and then one that fails.
 HOST = """
 import types, jax
-from ripo_jax import config, environment, hosts, joining
-from ripo_jax.errors import UserError
-from ripo_jax.rollout import attempts, drafts
+from ripo_jax import config
+from ripo_jax.cluster import hosts, joining
+from ripo_jax.core.errors import UserError
+from ripo_jax.environments import environment
+from ripo_jax.rollout.actor import Actor
+from ripo_jax.sampler import drafts
 
 joining.join("127.0.0.1:{port}", 2, {host})
 letters = types.SimpleNamespace(stop_ids=[], decode=lambda tokens: bytes(tokens).decode())
@@ -23,15 +26,16 @@ settings = config.Config(
 )
 
 def search(outside, queries):
-    turns = attempts.Attempter(None, letters, outside, None, 500)._turns([types.SimpleNamespace(problem=None)], 1)
+    turns = Actor(None, letters, outside, None, 1, 500)._turns()
     answers = [drafts.Draft(drafts.Prompt([0]), 0, 500) for _ in queries]
     hosts.gather(lambda: None)
     for draft, query in zip(answers, queries):
+        turns.begin(draft, None)
         tokens = letters.encode(f"<search>{{query}}</search>")
-        draft.append(tokens, [0] * len(tokens), [0] * len(tokens), [True] * len(tokens))
+        draft.append(tokens, [0] * len(tokens), [0] * len(tokens))
         assert turns.advance(draft, len(tokens)) == "parked"
     while any(hosts.gather(lambda: bool(turns.pending))):
-        turns.replies(wait=True)
+        turns.unparked(wait=True)
     return [letters.decode(draft.tokens) for draft in answers]
 
 with environment.opened(settings) as outside:

@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from ripo_jax import cli, storage
 from ripo_jax.core.errors import Stopped, UserError
 from ripo_jax.evaluation import samples, statistics, tables, text
-from ripo_jax.rollout.attempts import Attempter
+from ripo_jax.rollout.actor import Actor
 from ripo_jax.training import evaluate, loop
 from ripo_jax.training.run_folder import RunFolder
 
@@ -105,7 +105,7 @@ def test_training_evaluates_keeps_every_sample_and_takes_the_same_course(evaluat
 @pytest.mark.slow
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(evaluated, tmp_path, monkeypatch):
     """The 13 problems take two rounds at each evaluation. The ninth round of all is the last evaluation's second."""
-    run, config, attempt, asked = tmp_path / "run", evaluated(), Attempter.__call__, []
+    run, config, attempt, asked = tmp_path / "run", evaluated(), Actor.play, []
     loop.train(config, tmp_path / "whole", devices=ONE)
 
     def count(self, model, prompts, *rest, **named):
@@ -114,7 +114,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(evaluated, tmp_path,
             signal.raise_signal(signal.SIGTERM)
         return attempt(self, model, prompts, *rest, **named)
 
-    monkeypatch.setattr(Attempter, "__call__", count)
+    monkeypatch.setattr(Actor, "play", count)
     with pytest.raises(Stopped):
         loop.train(config, run, devices=ONE)
     assert {row["step"] for row in tiny.rows(run / "eval.jsonl")} == {0, 2}

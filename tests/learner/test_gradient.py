@@ -14,13 +14,14 @@ import twins
 from hypothesis import strategies as st
 
 from ripo_jax import config, objectives
-from ripo_jax.core.episodes import Answer, Group
+from ripo_jax.core.episodes import Episode, Group
 from ripo_jax.learner import layerwise
+from ripo_jax.learner.batches import to_batch
 from ripo_jax.learner.critic import Critic
-from ripo_jax.learner.gradient import Gradient, to_batch
-from ripo_jax.learner.layerwise import Layerwise
+from ripo_jax.learner.gradient import Gradient
 from ripo_jax.learner.packing import Packer
 from ripo_jax.learner.passes import Compute, Passes, Scores, read_scores
+from ripo_jax.learner.policy_passes import policy_passes
 from ripo_jax.models import backends, head, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import MATRICES, Transformer, rope
@@ -43,18 +44,18 @@ def make_groups(prompt_lengths, lengths, rewards):
     """Random tokens, EOS among them. Long answers have a stretch that the environment wrote."""
     rng = np.random.default_rng(0)
 
-    def answer(n):
-        sampled = ~np.isin(np.arange(n), [8, 9, 10])
-        return Answer(rng.integers(tiny.VOCAB, size=n), np.zeros(n, "f"), np.zeros(n, "f"), sampled, n < LIMIT)
+    def episode(n):
+        mask = ~np.isin(np.arange(n), [8, 9, 10])
+        return Episode(rng.integers(tiny.VOCAB, size=n), np.zeros(n, "f"), np.zeros(n, "f"), mask, n < LIMIT)
 
     return [
-        Group(q, rng.integers(tiny.VOCAB, size=size), [answer(n) for n in group], reward, 2 - reward.astype(int))
-        for q, (size, group, reward) in enumerate(zip(prompt_lengths, lengths, np.array(rewards, "f"), strict=True))
+        Group(None, q, rng.integers(tiny.VOCAB, size=size), episodes=[episode(n) for n in group]).rescored(reward)
+        for q, (size, group, reward) in enumerate(zip(prompt_lengths, lengths, rewards, strict=True))
     ]
 
 
 def plain_scores(model, groups):
-    pairs = [(group.prompt, answer.tokens) for group in groups for answer in group.answers]
+    pairs = [(group.prompt, answer.tokens) for group in groups for answer in group.episodes]
     scores = twins.scores(model, *twins.padded(*zip(*pairs, strict=True), LIMIT), TEMPERATURE)
     return [x.reshape(len(groups), -1, LIMIT) for x in scores]
 
@@ -64,7 +65,9 @@ def sampled_by(model):
     logp, entropy = map(np.asarray, plain_scores(model, groups))
     for q, g in np.ndindex(4, 4):
         n = LENGTHS[q][g]
-        groups[q].answers[g] = dataclasses.replace(groups[q].answers[g], logp=logp[q, g, :n], entropy=entropy[q, g, :n])
+        groups[q].episodes[g] = dataclasses.replace(
+            groups[q].episodes[g], logp=logp[q, g, :n], entropy=entropy[q, g, :n]
+        )
     return groups
 
 
@@ -82,8 +85,8 @@ def extras(old_logp):
 def unsplit(objective, model, old, groups, mask_truncated=False):
     mask = np.zeros((4, 4, LIMIT), bool)
     for q, g in np.ndindex(4, 4):
-        answer = groups[q].answers[g]
-        mask[q, g, : len(answer.tokens)] = answer.sampled & (answer.finished or not mask_truncated)
+        answer = groups[q].episodes[g]
+        mask[q, g, : len(answer.tokens)] = answer.mask & (answer.finished or not mask_truncated)
     (old_logp, _), (ref_logp, _) = plain_scores(old, groups), plain_scores(shifted(old, -0.02), groups)
     (logp, entropy), pull_back = jax.vjp(lambda model: plain_scores(model, groups), model)
 
@@ -98,12 +101,8 @@ def unsplit(objective, model, old, groups, mask_truncated=False):
     return value, pull_back(list(cotangents))[0].trained()
 
 
-@functools.cache
 def passes(arch, mesh, compute):
-    distribution = head.Distribution(tiny.VOCAB, TEMPERATURE)
-    if compute.layerwise:
-        return Layerwise(arch, tiny.mesh(*mesh), compute, distribution)
-    return Passes(arch, tiny.mesh(*mesh), compute, functools.partial(read_scores, distribution, compute))
+    return policy_passes(arch, tiny.mesh(*mesh), compute, head.Distribution(tiny.VOCAB, TEMPERATURE))
 
 
 def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_truncated=False, **how):
@@ -241,7 +240,7 @@ def test_the_critic_starts_from_the_policy_and_gives_the_unsplit_gradient(old, m
     chex.assert_trees_all_equal(jax.device_get(start.stack()), jax.device_get(old.stack()))
 
     def plain_values(model):
-        pairs = [(group.prompt, answer.tokens) for group in groups for answer in group.answers]
+        pairs = [(group.prompt, answer.tokens) for group in groups for answer in group.episodes]
         tokens, source = twins.padded(*zip(*pairs, strict=True), LIMIT)
         return twins.logits(model, tokens)[np.arange(16)[:, None], source, 0].reshape(4, 4, LIMIT)
 
@@ -282,12 +281,12 @@ def test_packing_scores_each_sampled_token_once_in_its_own_context(shapes, rows,
             context = [j for j in range(micro.source[r, i] + 1) if micro.visible_until[r, j] > micro.source[r, i]]
             assert [*micro.tokens[r, context], micro.targets[r, i]] == [
                 *groups[q].prompt,
-                *groups[q].answers[g].tokens[: t + 1],
+                *groups[q].episodes[g].tokens[: t + 1],
             ]
             assert micro.positions[r, context].tolist() == list(range(len(context)))
             seen.append((q, g, t))
     assert sorted(seen) == [
-        (q, g, t) for q, g in np.argwhere(wanted) for t in np.flatnonzero(groups[q].answers[g].sampled)
+        (q, g, t) for q, g in np.argwhere(wanted) for t in np.flatnonzero(groups[q].episodes[g].mask)
     ]
 
 

@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from ripo_jax.training import loop
-from ripo_jax.training.setup import Setup
+from ripo_jax.training.trainer import Trainer
 
 ONE = jax.devices()[:1]
 
@@ -32,12 +32,14 @@ def test_adapters_learn_from_the_base_model_which_is_their_reference_and_resume_
 
 def test_policy_reference_and_critic_share_one_frozen_copy_in_the_compute_type(settings):
     config = settings("ppo", model__lora_rank=2, model__dtype="bfloat16", objective__kl_coef=0.1)
-    updater, state = Setup(config, ONE).load(None)
-    for part, optimizer in (("policy", updater.optimizer), ("critic", updater.critic.optimizer)):
-        learner = getattr(state, part)
-        after, _ = optimizer.apply(learner, jax.tree.map(jnp.ones_like, learner.mu), 0.1)
-        assert after.model.weights["gate"] is updater.reference.weights["gate"]
+    trainer = Trainer(config, devices=ONE)
+    state, learner = trainer.state, trainer.learner
+    for part, optimizer in (("policy", learner.optimizer), ("critic", learner.critic.optimizer)):
+        before = getattr(state, part)
+        after, _ = optimizer.apply(before, jax.tree.map(jnp.ones_like, before.model.trained()), 0.1)
+        assert after.model.weights["gate"] is state.reference.weights["gate"]
         assert after.model.weights["gate"].dtype == jnp.bfloat16
-        assert {name for name in after.mu if "lora" not in name} == ({"head"} if part == "critic" else set())
+        moments = after.optimizer_state[0].mu
+        assert {name for name in moments if "lora" not in name} == ({"head"} if part == "critic" else set())
         chex.assert_type(list(after.model.trained().values()), jnp.float32)
-    assert np.isfinite(np.asarray(updater.reference.weights["embedding"], "f")).all()  # no update consumed it
+    assert np.isfinite(np.asarray(state.reference.weights["embedding"], "f")).all()  # no update consumed it

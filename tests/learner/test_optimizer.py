@@ -7,11 +7,16 @@ import safetensors.numpy
 import tiny
 
 from ripo_jax.learner.optimizer import Optimizer
-from ripo_jax.training.setup import Setup
+from ripo_jax.training.trainer import Trainer
 
 
 def filled(model, value):
     return jax.tree.map(lambda w: jnp.full_like(w, value), model)
+
+
+def weights_and_moments(state):
+    adam = state.optimizer_state[0]
+    return state.model.trained(), adam.mu, adam.nu
 
 
 def test_a_hundred_small_steps_are_not_rounded_away(model_dir):
@@ -20,7 +25,7 @@ def test_a_hundred_small_steps_are_not_rounded_away(model_dir):
     state, grads = optimizer.init(filled(model, 1.0)), filled(model.trained(), 0.5)
     for _ in range(100):
         state, _ = optimizer.apply(state, grads, 1e-6)
-    chex.assert_type(jax.tree.leaves(state[:3]), jnp.float32)
+    chex.assert_type(jax.tree.leaves(weights_and_moments(state)), jnp.float32)
     np.testing.assert_allclose(1 - state.model.weights["embedding"], 1e-4, rtol=0.03)
 
 
@@ -29,11 +34,12 @@ def test_a_bfloat16_run_of_bfloat16_files_keeps_float32_weights_and_moments(tmp_
     ones = {name: np.ones(x.shape, jnp.bfloat16) for name, x in tiny.random_tensors(tiny.CONFIG).items()}
     safetensors.numpy.save_file(ones, folder / "model.safetensors")
     config = tiny.run_config(folder, tmp_path, model__dtype="bfloat16", train__weight_decay=0.0)
-    updater, (state, _, _) = Setup(config, jax.devices()[:1]).load(None)
+    trainer = Trainer(config, devices=jax.devices()[:1])
+    state = trainer.state.policy
     grads = filled(state.model.trained(), 0.5)
     for _ in range(100):
-        state, _ = updater.optimizer.apply(state, grads, 1e-6)
-    chex.assert_type(jax.tree.leaves(state[:3]), jnp.float32)
+        state, _ = trainer.learner.optimizer.apply(state, grads, 1e-6)
+    chex.assert_type(jax.tree.leaves(weights_and_moments(state)), jnp.float32)
     for weight in jax.tree.leaves(state.model):
         np.testing.assert_allclose(1 - np.asarray(weight), 1e-4, rtol=0.03)
 
@@ -51,9 +57,7 @@ def test_updates_follow_adamw_with_clipping_and_stay_sharded(model_dir):
         w -= 0.01 * (m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8) + 0.1 * w)
         np.testing.assert_allclose(reported, norm, rtol=1e-4)
     np.testing.assert_allclose(state.model.weights["embedding"], w, rtol=1e-6)
-    assert {part["embedding"].addressable_shards[0].data.shape for part in (state.model.trained(), *state[1:3])} == {
-        (12, 16)
-    }
+    assert {part["embedding"].addressable_shards[0].data.shape for part in weights_and_moments(state)} == {(12, 16)}
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

@@ -21,7 +21,8 @@ from ripo_jax import cli
 from ripo_jax.core.errors import UserError
 from ripo_jax.core.problem import Problem
 from ripo_jax.evaluation import figures, statistics, text
-from ripo_jax.learner.update import Updater
+from ripo_jax.learner.batches import to_batch
+from ripo_jax.learner.learner import Learner
 from ripo_jax.reporting import report, stalls
 from ripo_jax.rewards import grading, scores
 from ripo_jax.rewards.grading import Grader, Reward
@@ -139,8 +140,10 @@ def test_a_long_outage_is_not_waited_out_for_every_answer(judge):
 
 @pytest.mark.parametrize("status", ["outage", "left_out"])
 def test_an_answer_with_no_verdict_leaves_its_group(status, judge, own, tmp_path, monkeypatch):
-    judge.status, batches, update = (lambda _, response: 200 if len(response) % 3 else 500), [], Updater.update
-    monkeypatch.setattr(Updater, "update", lambda *args: (batches.append(args[4]), update(*args))[1])
+    judge.status, batches, update = (lambda _, response: 200 if len(response) % 3 else 500), [], Learner.update
+    monkeypatch.setattr(
+        Learner, "update", lambda *args: (batches.append(to_batch(args[2], 12, False)), update(*args))[1]
+    )
     keys = {"task__reward": judge.reward} if status == "outage" else {}
     (row,) = loop.train(own("n % 2 if n % 3 else None", **keys), tmp_path / "run", devices=ONE)
     answers = tiny.rollouts(tmp_path / "run", 1)

@@ -12,10 +12,11 @@ import tiny
 import twins
 
 from ripo_jax.core.errors import UserError
-from ripo_jax.learner.update import Updater
-from ripo_jax.rollout.carrying import Carried, Quota
+from ripo_jax.learner.learner import Learner
+from ripo_jax.rollout.carrying import Quota
 from ripo_jax.storage import path
 from ripo_jax.training import checkpoints, loop
+from ripo_jax.training.trainer import Trainer
 
 ONE = jax.devices()[:1]
 CARRY = {"rollout__spare_prompts": 3, "rollout__max_new_tokens": 44, "train__learning_rate": 1e-2}
@@ -25,14 +26,18 @@ LONG = {"rollout__max_new_tokens": 108, "rollout__prompts": 3, "train__minibatch
 @pytest.fixture
 def trained(monkeypatch):
     """For each step, the weights before it and its groups."""
-    steps, update = [], Updater.update
+    steps, update = [], Learner.update
 
-    def watched(self, state, progress, groups, *rest):
+    def watched(self, state, groups, *rest):
         steps.append((jax.tree.map(np.array, state.policy.model), groups))
-        return update(self, state, progress, groups, *rest)
+        return update(self, state, groups, *rest)
 
-    monkeypatch.setattr(Updater, "update", watched)
+    monkeypatch.setattr(Learner, "update", watched)
     return steps
+
+
+def stored_progress(config, run):
+    return checkpoints.find(path(run)).progress(Trainer(config, devices=ONE).prompts)
 
 
 def logp_under(model, group, answer):
@@ -41,7 +46,7 @@ def logp_under(model, group, answer):
 
 
 def test_a_step_waits_for_enough_groups_and_for_the_overdue():
-    quota = Quota.of([Carried(0, 2), Carried(1, 1), Carried(2), Carried(3)], count=2, max_staleness=2)
+    quota = Quota.of([2, 1, 0, 0], count=2, max_staleness=2)
     complete = np.array([[1, 0, 0, 0], [0, 1, 1, 1], [1, 0, 1, 1]], bool)
     assert list(map(quota.is_met, complete)) == [False, False, True] and quota.chosen(complete[2]) == [0, 2]
 
@@ -57,7 +62,7 @@ def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, tra
     kinds = collections.Counter()
     for step, ((_, groups), row) in enumerate(zip(trained, rows, strict=True)):
         stale = total = 0
-        for group, answer in [(g, answer) for g in groups for answer in g.answers]:
+        for group, answer in [(g, answer) for g in groups for answer in g.episodes]:
             models = [model for model, _ in trained[max(step - staleness, 0) : step + 1]]
             drew = np.array([abs(logp_under(model, group, answer) - answer.logp) < 1e-4 for model in models])
             assert drew[-1, answer.carried :].all() and drew[:-1, : answer.carried].any(axis=0).all()
@@ -66,8 +71,8 @@ def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, tra
         assert row["carried_share"] == stale / total
     assert len(kinds) == 3  # new, old, and partly each
 
-    progress = checkpoints.find(path(tmp_path / "run")).progress()
-    problems = [group.problem for _, groups in trained for group in groups] + [g.problem for g in progress.carried]
+    progress = stored_progress(config, tmp_path / "run")
+    problems = [group.number for _, groups in trained for group in groups] + [g.number for g in progress.carried]
     started = np.concatenate([np.random.default_rng([0, epoch]).permutation(10) for epoch in range(4)])[: 8 * 3 + 3]
     assert sorted(problems) == sorted(started) and progress.position == len(started)
 
@@ -80,7 +85,7 @@ def test_the_first_update_sees_that_the_policy_has_moved(settings, trained, tmp_
     row = loop.train(config, tmp_path / "run", devices=ONE)[1]
     model, groups = trained[1]
     counted = [g for g in groups if objective == "disco" or len(set(g.rewards)) > 1]
-    ratios = np.concatenate([logp_under(model, g, answer) - answer.logp for g in counted for answer in g.answers])
+    ratios = np.concatenate([logp_under(model, g, answer) - answer.logp for g in counted for answer in g.episodes])
     assert row["kl"] == pytest.approx(np.mean(np.exp(ratios) - 1 - ratios), rel=1e-3) and row["kl"] > 1e-3
     assert objective != "disco" or row["hinge_active"] == 1
 
@@ -99,11 +104,12 @@ def test_a_resume_is_exact(settings, tmp_path, objective):
 
 @pytest.mark.slow
 def test_a_branch_with_other_groups_starts_the_carried_prompts_again(settings, trained, tmp_path):
-    loop.train(settings(steps=1, rollout__slots=28, **CARRY), tmp_path / "first", devices=ONE)
-    carried = checkpoints.find(path(tmp_path / "first")).progress().carried
+    config = settings(steps=1, rollout__slots=28, **CARRY)
+    loop.train(config, tmp_path / "first", devices=ONE)
+    carried = stored_progress(config, tmp_path / "first").carried
     loop.train(settings(rollout__group_size=3), tmp_path / "branch", devices=ONE, branch=f"{tmp_path / 'first'}:1")
-    assert [group.problem for group in trained[1][1][:3]] == [group.problem for group in carried]
-    assert not any(answer.carried for group in trained[1][1] for answer in group.answers)
+    assert [group.number for group in trained[1][1][:3]] == [group.number for group in carried]
+    assert not any(answer.carried for group in trained[1][1] for answer in group.episodes)
 
 
 @pytest.mark.slow

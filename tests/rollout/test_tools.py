@@ -68,11 +68,15 @@ def sampler(arch, mesh=(), **changes):
 def stream(model, tokenizer, tool, **changes):
     engine = sampler(model.arch, **changes)
     lists = drafts.blank(PROMPTS, SIZE, LIMIT, engine.sizes.slots)
-    return engine.stream(model, lists, KEY, WithTool(tool, LIMITS, tokenizer, lambda draft: draft.number))
+    turns = WithTool(tool, LIMITS, tokenizer)
+    for draft in itertools.chain(*lists):
+        turns.begin(draft, problem=draft.number)
+    for ended in engine.stream(model, lists, KEY, turns):
+        yield [(draft.number, turns.episode(draft)) for draft in ended]
 
 
 def answers_of(batches):
-    found = {draft.number: draft.answer() for ended in batches for draft in ended}
+    found = dict(itertools.chain(*batches))
     return [found[number] for number in range(len(PROMPTS) * SIZE)]
 
 
@@ -114,7 +118,7 @@ def expected(model):
 def assert_as_expected(answers, expected):
     for answer, (written, why) in zip(answers, expected, strict=True):
         assert answer.tokens.tolist() == [token for token, _ in written]
-        assert answer.sampled.tolist() == [logp is not None for _, logp in written]
+        assert answer.mask.tolist() == [logp is not None for _, logp in written]
         np.testing.assert_allclose(answer.logp, [logp or 0 for _, logp in written], atol=1e-4)
         assert answer.finished == (why in ("eos", "stop"))
 
@@ -130,7 +134,7 @@ def test_decoding_goes_on_from_the_cache(model, tokenizer):
     """Of a reply and the token before it, all but the reply's last token is prefilled; a prompt, once for 8 slots."""
     answers = answers_of(stream(model, tokenizer, Echo()))
     prompts = SIZE // SIZES.slots * sum(len(prompt) - 1 for prompt in PROMPTS)
-    assert sampler(model.arch).counts["prefill_tokens"] == prompts + sum((~a.sampled).sum() for a in answers)
+    assert sampler(model.arch).counts["prefill_tokens"] == prompts + sum((~a.mask).sum() for a in answers)
 
 
 def test_all_other_answers_end_while_one_waits_for_its_tool(model, tokenizer, expected):

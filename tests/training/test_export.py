@@ -10,11 +10,11 @@ import safetensors.numpy
 import tiny
 import twins
 
-from ripo_jax import cli, config_files, storage
+from ripo_jax import cli, config_files
 from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.storage.hub import ModelFiles
-from ripo_jax.training import checkpoints, evaluate, export, loop
-from ripo_jax.training.setup import Setup
+from ripo_jax.training import evaluate, export, loop
+from ripo_jax.training.trainer import Trainer
 
 ONE = jax.devices()[:1]
 ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -29,15 +29,16 @@ def assert_transformers_gives_the_trained_logits(config, run, out, tolerance):
     torch, transformers = needs.oracle()
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert theirs.dtype == torch.float32 and not report["missing_keys"] and not report["unexpected_keys"]
-    setup = Setup(config, ONE)
-    (prompt,) = setup.prompts.take(0, 1)
-    trained = twins.logits(setup.load(checkpoints.find(storage.path(run)))[1].policy.model, prompt.tokens[None])
+    with Trainer(config, workdir=run, devices=ONE) as trainer:
+        placed = trainer.model
+        (group,) = trainer.prompts.take(0, 1)
+        trained = twins.logits(trainer.state.policy.model, group.prompt[None])
     with torch.no_grad():
-        np.testing.assert_allclose(theirs(torch.tensor(prompt.tokens[None])).logits, trained, atol=tolerance, rtol=0)
-    assert np.abs(trained - twins.logits(tiny.load(config.model.path), prompt.tokens[None])).max() > 100 * tolerance
-    assert (theirs.lm_head.weight is theirs.model.embed_tokens.weight) == setup.arch.tied
-    assert theirs.generation_config.eos_token_id == list(setup.tokenizer.stop_ids)
-    return setup, prompt
+        np.testing.assert_allclose(theirs(torch.tensor(group.prompt[None])).logits, trained, atol=tolerance, rtol=0)
+    assert np.abs(trained - twins.logits(tiny.load(config.model.path), group.prompt[None])).max() > 100 * tolerance
+    assert (theirs.lm_head.weight is theirs.model.embed_tokens.weight) == placed.arch.tied
+    assert theirs.generation_config.eos_token_id == list(placed.tokenizer.stop_ids)
+    return placed, group
 
 
 @pytest.mark.parametrize(("rank", "family"), [(0, {}), (4, LLAMA)])
@@ -46,7 +47,7 @@ def test_transformers_reads_the_export(rank, family, tmp_path, monkeypatch):
     config = tiny.run_config(tiny.write_model(tmp_path / "model", **family), tmp_path, model__lora_rank=rank)
     loop.train(config, tmp_path / "run", devices=ONE)
     export.export(tmp_path / "run", out := tmp_path / "out")
-    setup, _ = assert_transformers_gives_the_trained_logits(config, tmp_path / "run", out, 1e-4)
+    placed, _ = assert_transformers_gives_the_trained_logits(config, tmp_path / "run", out, 1e-4)
     _, transformers = needs.oracle()
     ours, original = (transformers.AutoConfig.from_pretrained(f).to_dict() for f in (out, tmp_path / "model"))
     kept = [key for key in original if key.startswith(("rope", "tie", "eos"))]
@@ -57,7 +58,7 @@ def test_transformers_reads_the_export(rank, family, tmp_path, monkeypatch):
     assert ids == [tiny.TOKENS.index(t) for t in ("<s>", "ab", "+", "1", "=")] and tokenizer.eos_token_id == tiny.EOS
     shards = list(out.glob("*.safetensors"))
     assert len(shards) > 3 and all(shard.stat().st_size < 22_000 for shard in shards)
-    assert Tokenizer(ModelFiles(str(out))).template.source == setup.tokenizer.template.source
+    assert Tokenizer(ModelFiles(str(out))).template.source == placed.tokenizer.template.source
 
 
 @pytest.mark.parametrize("rank", [0, 8])

@@ -17,11 +17,10 @@ import tiny
 from ripo_jax import storage
 from ripo_jax.core.errors import Stopped, UserError
 from ripo_jax.learner.optimizer import Optimizer
-from ripo_jax.rollout.experience import Collector
+from ripo_jax.rollout.collector import Collector
 from ripo_jax.sampler.sampler import Sampler
 from ripo_jax.training import loop, saving
-from ripo_jax.training.checkpoints import find
-from ripo_jax.training.setup import Setup
+from ripo_jax.training.trainer import Trainer
 
 ONE = jax.devices()[:1]
 
@@ -91,11 +90,13 @@ def test_a_checkpoint_of_four_devices_opens_on_two_and_one(settings, tmp_path):
     for count in (2, 1):
         run, devices = shutil.copytree(tmp_path / "4", tmp_path / str(count)), jax.devices()[:count]
         shutil.rmtree(run / "checkpoints/2")
-        _, state = Setup(settings(), devices).load(find(storage.path(run)))
-        assert state.policy.mu["gate"].addressable_shards[0].data.shape == (2, 64, 32 // count)
+        with Trainer(settings(), workdir=run, devices=devices) as trainer:
+            state = trainer.state
+        adam = state.policy.optimizer_state[0]
+        assert adam.mu["gate"].addressable_shards[0].data.shape == (2, 64, 32 // count)
         chex.assert_trees_all_equal(jax.device_get(state.policy.model.trained()), tiny.stored(run, 1))
         for name, stored in tiny.stored(run, 1, "optimizer").items():
-            chex.assert_trees_all_equal(jax.device_get(getattr(state.policy, name)), stored)
+            chex.assert_trees_all_equal(jax.device_get(getattr(adam, name)), stored)
         loop.train(settings(rollout__slots=5, train__microbatch_tokens=16), run, devices=devices)
         assert tiny.rollouts(run, 2) == tiny.rollouts(tmp_path / "4", 2)
 
@@ -176,11 +177,11 @@ def test_a_save_runs_behind_sampling_and_holds_little_on_the_host(settings, tmp_
         in_memory.add(key)
         sizes.append(len(in_memory))
 
-    def sample(self, model, progress, *rest):
-        if progress.step:  # step 1's save has begun, and has had no array yet
+    def sample(self, model):
+        if (tmp_path / "run/rollouts/1.jsonl").exists():  # step 1's save has begun, and has had no array yet
             assert not sizes
             sampled.set()
-        return collect(self, model, progress, *rest)
+        return collect(self, model)
 
     monkeypatch.setattr(Collector, "collect", sample)
     monkeypatch.setattr(saving, "_IN_MEMORY_GB", 2e-5)  # a little over the largest array

@@ -17,11 +17,11 @@ from tiny import rollouts, stored, timeless
 from ripo_jax.core.errors import UserError
 from ripo_jax.core.problem import Problem
 from ripo_jax.learner import optimizer
-from ripo_jax.learner.update import Updater
+from ripo_jax.learner.batches import to_batch
 from ripo_jax.rewards import maths
 from ripo_jax.training import loop
 from ripo_jax.training.run_folder import RunFolder
-from ripo_jax.training.setup import Setup
+from ripo_jax.training.trainer import Trainer
 
 ONE = jax.devices()[:1]
 
@@ -260,26 +260,23 @@ def test_steps_and_seeds_draw_afresh_and_the_sampled_ids_are_trained_on(settings
     assert any("ab" in a["response"] and n == a["length"] for n, a in tokens_if_split)
 
 
-def first_step(config, run, monkeypatch):
+def first_step(config):
     """Its metrics, and the groups and the batch that it trained on."""
-    seen, update = [], Updater.update
-    monkeypatch.setattr(Updater, "update", lambda *args: (seen.extend(args[3:5]), update(*args))[1])
-    (row,) = loop.train(config, run, devices=ONE)
-    return row, *seen
+    trainer = Trainer(config, devices=ONE)
+    groups = trainer.sample()
+    return trainer.update(groups), groups, to_batch(groups, config.rollout.max_new_tokens, config.train.mask_truncated)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("temperature", "top_p", "top_k"), [(0.6, 0.7, 0), (1.3, 1.0, 6)])
-def test_the_first_ratio_is_one_at_any_temperature_and_truncation(
-    temperature, top_p, top_k, settings, model_dir, tmp_path, monkeypatch
-):
+def test_the_first_ratio_is_one_at_any_temperature_and_truncation(temperature, top_p, top_k, settings, model_dir):
     sampling = {"rollout__temperature": temperature, "rollout__top_p": top_p, "rollout__top_k": top_k}
     config = settings(steps=1, reward="has_a", train__minibatch_prompts=4, **sampling)
-    row, groups, batch = first_step(config, tmp_path / "run", monkeypatch)
+    row, groups, batch = first_step(config)
     assert row["logp_gap"] < 1e-4 and row["kl"] < 1e-8
     assert row["clipped_low"] == row["clipped_high"] == row["clipped_dual"] == 0
 
-    pairs = [(group.prompt, answer.tokens) for group in groups for answer in group.answers]
+    pairs = [(group.prompt, answer.tokens) for group in groups for answer in group.episodes]
     tokens, source = twins.padded(*zip(*pairs, strict=True), 12)
     rows, mask = np.arange(16)[:, None], batch.mask.reshape(16, 12)
     logits = twins.logits(tiny.load(model_dir), tokens)[rows, source, : tiny.VOCAB]
@@ -296,9 +293,9 @@ def test_the_closing_eos_is_trained_on_and_a_truncated_answer_unless_masked(
     """The tokenizer pads with its EOS, which the prompt holds too."""
     config = settings(steps=1, train__mask_truncated=mask_truncated)
     (tmp_path / "problems.jsonl").write_text('{"prompt": "<s>1</s>2="}')
-    row, groups, batch = first_step(config, tmp_path / "run", monkeypatch)
+    row, groups, batch = first_step(config)
     assert groups[0].prompt.tolist() == [tiny.TOKENS.index(t) for t in ("<s>", "1", "</s>", "2", "=")]
-    answers = [answer.tokens for group in groups for answer in group.answers]
+    answers = [answer.tokens for group in groups for answer in group.episodes]
     closed = [tokens[-1] in (tiny.EOS, tiny.END) for tokens in answers]
     assert any(tokens[-1] == tiny.EOS for tokens in answers) and not all(closed)
     lengths = [len(tokens) * (ended or not mask_truncated) for tokens, ended in zip(answers, closed, strict=True)]
@@ -328,8 +325,8 @@ def test_a_run_that_dynamic_sampling_stopped_goes_on_with_more_rounds(settings, 
 
 
 def test_the_reference_and_the_critic_exist_only_where_needed(settings):
-    updaters = [Setup(settings(name), ONE).load(None)[0] for name in ("grpo", "grpo_er", "ppo")]
-    assert [(u.reference is not None, u.critic is not None) for u in updaters] == [(0, 0), (1, 0), (0, 1)]
+    states = [Trainer(settings(name), devices=ONE).state for name in ("grpo", "grpo_er", "ppo")]
+    assert [(s.reference is not None, s.critic is not None) for s in states] == [(0, 0), (1, 0), (0, 1)]
 
 
 def test_the_critic_learns(settings, tmp_path):
