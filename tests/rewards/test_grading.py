@@ -64,23 +64,16 @@ def test_an_own_reward_reads_what_follows_the_thinking_if_asked_and_may_wrap_ano
         assert [grader.submit(text, Problem([], "2")).result()[0] for text in texts] == lengths
 
 
-def test_a_tower_of_powers_is_stopped_and_later_answers_are_graded():
-    with Grader(Reward(timeout_s=3), 1) as grader:
-        responses = [r"\boxed{9^{9^{9^{9^{9}}}}}", r"\boxed{4/2}", "2"]
-        grades = [grader.submit(response, Problem([], "2")) for response in responses]
-        assert [grade.result()[:2] for grade in grades] == [(0, "timeout"), (1, "graded"), (0, "no_answer")]
-
-
-@pytest.mark.slow
-def test_off_the_main_thread_the_scores_and_the_time_limit_are_the_same():
-    responses = [r"\boxed{4/2}", r"\boxed{3}", r"\boxed{9^{9^{9^{9^{9}}}}}", r"\boxed{\sqrt{4}}"]
+def test_a_tower_of_powers_is_stopped_and_later_answers_are_graded_even_off_the_main_thread():
+    responses = [r"\boxed{3}", r"\boxed{9^{9^{9^{9^{9}}}}}", r"\boxed{4/2}", "2"]
 
     def grade():
-        with Grader(Reward(timeout_s=3), 1) as grader:
-            return [grader.submit(response, Problem([], "2")).result(120)[:2] for response in responses]
+        with Grader(Reward(timeout_s=1.5), 1) as grader:
+            grades = [grader.submit(response, Problem([], "2")) for response in responses]
+            return [grade.result(120)[:2] for grade in grades]
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        assert thread.submit(grade).result() == [(1, "graded"), (0, "graded"), (0, "timeout"), (1, "graded")]
+        assert thread.submit(grade).result() == [(0, "graded"), (0, "timeout"), (1, "graded"), (0, "no_answer")]
 
 
 def test_failures_of_an_own_reward_are_told_apart_from_wrong_answers(tmp_path):

@@ -306,7 +306,7 @@ def altered(gold, rng):
 
 
 @pytest.mark.parametrize("name", ["math", "minerva", "olympiad_bench"])
-@pytest.mark.parametrize("sample", [120, pytest.param(None, marks=pytest.mark.slow, id="all")])
+@pytest.mark.parametrize("sample", [30, pytest.param(None, marks=pytest.mark.slow, id="all")])
 def test_a_real_gold_that_is_altered_earns_nothing(name, sample):
     rng = random.Random(0)
     rows = pyarrow.parquet.read_table(needs.shared(f"data/math/eval/{name}.parquet"))["reward_model"].to_pylist()
