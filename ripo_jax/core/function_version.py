@@ -17,6 +17,8 @@ import cloudpickle
 from ripo_jax.core import own_code
 from ripo_jax.core.errors import UserError
 
+HEADING = "A function with the hash"  # a version's source begins with it
+
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 # Whether the compiler emits these depends on the layout of the lines, and on what else is in the cell or the file.
 _FILLERS = ("NOP", "PUSH_NULL", "EXTENDED_ARG")
@@ -39,7 +41,7 @@ def of(function: Callable[..., Any], in_workers: bool) -> own_code.Version:
     except RecursionError:
         name = own_code.name_of(function)
         raise UserError(f"{name} uses a value that is nested too deeply. Build it inside the function.") from None
-    source = f"A function with the hash {digest}. It uses: {', '.join(sorted(walk.names))}."
+    source = f"{HEADING} {digest}. It uses: {', '.join(sorted(walk.names))}."
     return own_code.Version(source, module_hashes(walk.module_names()))
 
 

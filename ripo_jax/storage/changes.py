@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ripo_jax.core import own_code
+from ripo_jax.core import function_version, own_code
 from ripo_jax.core.errors import UserError
 
 Record = Mapping[str, Any]
@@ -44,11 +44,14 @@ def refusal(part: str, record: Record, now: Record, run: object) -> UserError:
     new = now[f"{part}_imports"]
     modules = [] if old is None else sorted(name for name in old | new if old.get(name) != new.get(name))
     what = f"The {part}'s {'file' if now[f'{part}_source'] else 'corpus'}"
+    if (now[f"{part}_source"] or "").startswith(function_version.HEADING):
+        what = f"The {part}'s code, or a value that it uses,"
     if modules and record[f"{part}_source"] == now[f"{part}_source"]:
         what = f"The module {modules[0]}, which the {part} imports,"
     return UserError(
-        f"{what} has changed since the run in {run} used it. Its config.json has the earlier code.\n"
-        "Undo the change, choose a new --workdir, or go on with the new version by adding --accept-changes."
+        f"{what} has changed since the run in {run} used it. Its config.json has the earlier version.\n"
+        "Undo the change, choose a new --workdir, or go on with the new version by adding --accept-changes "
+        "(in Python, accept_changes=True)."
     )
 
 

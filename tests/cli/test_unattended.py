@@ -105,8 +105,9 @@ from ripo_jax import storage
 from ripo_jax.cluster import hosts, joining
 from ripo_jax.core import watchdog
 from ripo_jax.evaluation import samples, scoring
-from ripo_jax.stopping import Stop
+from ripo_jax.core.stopping import Stop
 from ripo_jax.rewards.grading import Grader, Reward
+from ripo_jax.rollout.actor import Actor
 from ripo_jax.core.problem import Problem
 
 HOLD = "import filelock, sys\\nwith filelock.FileLock('eval/0/.lock'): print(flush=True); sys.stdin.read()"
@@ -115,15 +116,15 @@ joining.join("127.0.0.1:{port}", 2, {host})
 store = samples.Store(storage.path("."))
 with Grader(Reward("slow.py:slow"), 1) as grader:
     grader.wait_until_ready()
-    attempt = types.SimpleNamespace(stop=Stop(), environment=types.SimpleNamespace(grader=grader))
-    attempt.environment.config = types.SimpleNamespace(task=None)
+    environment = types.SimpleNamespace(grader=grader, config=types.SimpleNamespace(task=None))
+    actor = Actor(None, None, environment, Stop(), 1, 1)
     source = [types.SimpleNamespace(problem=Problem("?", "0"))]
     other_process = hosts.is_leader() and subprocess.Popen([sys.executable, "-c", HOLD], **PIPES)
     if other_process:
         other_process.stdout.readline()
     hosts.gather(lambda: bytes(1000))  # compiles the exchange, which would count as progress
     watchdog.Watchdog(minutes=5 / 60)
-    grades = scoring.Scorer(None, attempt, store)._grade_again(source, "samples.jsonl", list(range(40)))
+    grades = scoring.Scorer(None, actor, store)._grade_again(source, "samples.jsonl", list(range(40)))
     print("Sum", sum(grade.reward for grade in grades))
     if other_process:
         threading.Timer(7, other_process.communicate).start()
