@@ -22,6 +22,25 @@ def in_the_checkout(monkeypatch):
     monkeypatch.chdir(needs.ROOT)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def configs_loaded_once():
+    """The plan asks for the same configs over and over. An own objective's is loaded anew, as its file may change."""
+    load = config_files.load
+    loaded = {}
+
+    def remembering(spec, overrides):
+        if overrides["objective.name"] not in objectives.NAMES:
+            return load(spec, overrides)
+        key = (spec, *overrides.items())
+        if key not in loaded:
+            loaded[key] = load(spec, overrides)
+        return loaded[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config_files, "load", remembering)
+        yield
+
+
 def made_up(trial, accuracy):
     return {
         **{"key": trial.key, **trial._asdict(), "spike": 2.0, "entropy": [0.5, 0.45, 0.4, 0.3]},
@@ -79,7 +98,8 @@ def test_a_run_that_breaks_down_loses_the_tuning_or_is_named():
 
 
 def test_only_the_present_version_of_an_own_objective_is_shown(tmp_path):
-    own, known = tmp_path / "mine.py", {}
+    own = tmp_path / "mine.py"
+    known = {}
     sources = {accuracy: f"def f(logp, batch):\n    return logp.sum() * {accuracy}" for accuracy in (0.3, 0.1)}
     for accuracy, source in sources.items():
         own.write_text(source)
@@ -204,7 +224,8 @@ def test_an_own_objective_joins_with_one_argument(model_dir, tmp_path, monkeypat
     (own := tmp_path / "mine.py").write_text(
         "def mine(logp, batch):\n    return -(batch.rewards[..., None] * logp).mean()"
     )
-    file, shown = tmp_path / "results.jsonl", tmp_path / "page.md"
+    file = tmp_path / "results.jsonl"
+    shown = tmp_path / "page.md"
     argv = [f"--objectives={own}:mine", f"--results={file}", f"--page={shown}", f"--workdir={tmp_path / 'runs'}"]
     command.main(argv)
     assert [(row["stage"], row["seed"]) for row in tiny.rows(file)] == [

@@ -16,7 +16,8 @@ import pytest
 import tiny
 import yaml
 
-RESTART, GIVE_UP = 75, 78
+RESTART = 75
+GIVE_UP = 78
 
 
 @pytest.fixture

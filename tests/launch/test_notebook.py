@@ -25,7 +25,8 @@ def test_the_last_cell_flushes_drive():
 
 @pytest.mark.slow
 def test_running_all_cells_again_resumes_with_the_same_packages(model_dir, tmp_path, monkeypatch, caplog, capsys):
-    calls, check_output = [], subprocess.check_output
+    calls = []
+    check_output = subprocess.check_output
 
     def pip(command, **options):
         if list(command[:3]) != [sys.executable, "-m", "pip"]:

@@ -15,7 +15,8 @@ from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.storage.hub import ModelFiles
 from ripo_jax.training import loop
 
-Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
+Q = "model.layers.0.self_attn.q_proj"
+DOWN = "model.layers.1.mlp.down_proj"
 
 
 def factors(module, outputs, inputs, rank=2, names=("lora_A.weight", "lora_B.weight")):
@@ -105,7 +106,8 @@ def test_its_own_template_comes_before_the_base_s(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_exports_it_merged_and_notices_another(model_dir, tmp_path):
-    folder, run = write_adapter(tmp_path / "tuned", model_dir), tmp_path / "run"
+    folder = write_adapter(tmp_path / "tuned", model_dir)
+    run = tmp_path / "run"
     config = tiny.run_config(folder, tmp_path, steps=1, model__lora_rank=2, train__learning_rate=1e-9)
     loop.train(config, run, devices=jax.devices()[:1])
     cli.main(["export", f"--workdir={run}", f"--out={tmp_path / 'out'}"])

@@ -1,5 +1,6 @@
 """Blockwise attention, the chunked head and the few-rows product, against their plain forms."""
 
+import functools
 import json
 import weakref
 
@@ -15,7 +16,18 @@ from ripo_jax.models.kernels import xla
 
 
 def normal(seed, *shape):
-    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def with_gradient(function, inputs, cotangents):
+    """The function's outputs, and the cotangents pulled back to its inputs, from one program."""
+
+    @jax.jit
+    def both(inputs, cotangents):
+        outputs, pull_back = jax.vjp(function, *inputs)
+        return outputs, pull_back(cotangents)
+
+    return both(inputs, cotangents)
 
 
 @pytest.mark.parametrize(("block", "wave"), [(2, 3), (5, 1), (512, 1)])
@@ -24,19 +36,22 @@ def test_packed_attention_matches_a_written_out_mask(block, wave):
     runs = np.array([0, 0, 0, 1, 1, 2, 2, 2, 3, 3, 4, 4, 5])
     prompt_of = np.array([0, 0, 0, 3, 3, 5])[runs]
     mask = np.tril((runs[:, None] == runs) | (prompt_of[:, None] == runs))
-    until = jnp.array([[8, 8, 8, 5, 5, 8, 8, 8, 12, 12, 12, 12, 13]])
-    inputs, weight = (normal(0, 1, 13, 4, 8), normal(1, 1, 13, 2, 8), normal(2, 1, 13, 2, 8)), normal(3, 1, 13, 4, 8)
+    until = np.array([[8, 8, 8, 5, 5, 8, 8, 8, 12, 12, 12, 12, 13]])
+    inputs = (normal(0, 1, 13, 4, 8), normal(1, 1, 13, 2, 8), normal(2, 1, 13, 2, 8))
+    weight = normal(3, 1, 13, 4, 8)
 
-    fast, fast_back = jax.vjp(lambda *qkv: xla.packed(*qkv, until, block, wave), *inputs)
-    slow, slow_back = jax.vjp(lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=mask), *inputs)
-    chex.assert_trees_all_close((fast, fast_back(weight)), (slow, slow_back(weight)), atol=1e-5)
+    fast = with_gradient(lambda *qkv: xla.packed(*qkv, jnp.asarray(until), block, wave), inputs, weight)
+    slow = with_gradient(lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=mask), inputs, weight)
+    chex.assert_trees_all_close(fast, slow, atol=1e-5)
 
 
 def test_packed_attention_never_reads_a_block_that_no_query_sees():
     """With masking alone, the first sequence's NaN would reach the second."""
     q, k, v = (normal(seed, 1, 8, 2, 4) for seed in range(3))
-    out = xla.packed(q, k, v.at[:, :4].set(jnp.nan), jnp.repeat(jnp.array([[4, 8]]), 4, axis=1), 4, 1)
-    alone = jax.nn.dot_product_attention(q[:, 4:], k[:, 4:], v[:, 4:], is_causal=True)
+    v[:, :4] = np.nan
+    until = np.repeat([[4, 8]], 4, axis=1)
+    out = jax.jit(functools.partial(xla.packed, block=4, wave=1))(q, k, v, until)
+    alone = jax.jit(functools.partial(jax.nn.dot_product_attention, is_causal=True))(q[:, 4:], k[:, 4:], v[:, 4:])
     np.testing.assert_allclose(out[:, 4:], alone, atol=1e-5)
 
 
@@ -44,22 +59,25 @@ def test_the_head_by_blocks_of_the_vocabulary_matches_the_plain_one(monkeypatch)
     """The blocks have 7, 7 and 3 ids, and only the first one's logits are kept."""
     monkeypatch.setattr(head_blocks, "_BLOCK", 7)
     monkeypatch.setattr(head_blocks, "_KEPT_LOGITS", 20 * 7)
-    hidden, matrix, targets = normal(0, 20, 8), normal(1, 24, 8), jnp.arange(20) % 17
+    hidden = normal(0, 20, 8)
+    matrix = normal(1, 24, 8)
+    targets = np.arange(20) % 17
 
     def plain(hidden, matrix):
         logp = jax.nn.log_softmax(hidden @ matrix[:17].T / 0.6)
         return logp[jnp.arange(20), targets], -(jnp.exp(logp) * logp).sum(-1)
 
-    (scores, pull_back), cotangents = jax.vjp(plain, hidden, matrix), (normal(2, 20), normal(3, 20))
+    cotangents = (normal(2, 20), normal(3, 20))
     fast = head_blocks.Scoring(head.Distribution(17, 0.6), hidden, matrix, targets, keep=True)
     d_hidden, d_matrix = fast.gradient(*cotangents, jnp.ones_like(matrix))
     found = ((fast.logp, fast.entropy), (d_hidden, d_matrix - 1))
-    chex.assert_trees_all_close(found, (scores, pull_back(cotangents)), atol=5e-5)
+    chex.assert_trees_all_close(found, with_gradient(plain, (hidden, matrix), cotangents), atol=5e-5)
 
 
 def test_the_head_by_blocks_keeps_few_of_a_long_row_s_logits(monkeypatch):
     """All of them are 9.3 GiB. Only the blocks' shapes are worked out."""
-    block, alive = head_blocks._block, weakref.WeakSet()
+    block = head_blocks._block
+    alive = weakref.WeakSet()
 
     class Logits:
         def __init__(self, *inputs):
@@ -74,7 +92,8 @@ def test_the_head_by_blocks_keeps_few_of_a_long_row_s_logits(monkeypatch):
 
 @pytest.mark.parametrize(("chunk", "count"), [(4, 12), (12, 12), (4, 8)])
 def test_chunked_scores_match_plain_ones(chunk, count):
-    hidden, matrix, targets = normal(0, 2, 12, 8), normal(1, 20, 8), jnp.arange(24).reshape(2, 12) % 17
+    inputs = (normal(0, 2, 12, 8), normal(1, 20, 8))
+    targets = np.arange(24).reshape(2, 12) % 17
 
     def plain(hidden, matrix):
         logp = jax.nn.log_softmax(hidden @ matrix[:17].T / 0.6)
@@ -82,10 +101,12 @@ def test_chunked_scores_match_plain_ones(chunk, count):
         return tuple(x * (jnp.arange(12) < count) for x in outputs)
 
     cotangents = (normal(2, 2, 12), normal(3, 2, 12))
-    distribution = head.Distribution(17, 0.6)
-    fast, fast_back = jax.vjp(lambda *x: head.score(distribution, chunk, *x, targets, jnp.int32(count)), hidden, matrix)
-    slow, slow_back = jax.vjp(plain, hidden, matrix)
-    chex.assert_trees_all_close((fast, fast_back(cotangents)), (slow, slow_back(cotangents)), atol=3e-5)
+
+    def chunked(hidden, matrix):
+        return head.score(head.Distribution(17, 0.6), chunk, hidden, matrix, jnp.asarray(targets), jnp.int32(count))
+
+    fast = with_gradient(chunked, inputs, cotangents)
+    chex.assert_trees_all_close(fast, with_gradient(plain, inputs, cotangents), atol=3e-5)
 
 
 def test_entropy_and_its_gradient_match_the_reference():
@@ -94,22 +115,27 @@ def test_entropy_and_its_gradient_match_the_reference():
     def entropy(logits):
         return head.score(head.Distribution(9), 3, logits[None], jnp.eye(9), jnp.zeros((1, 3), int), jnp.int32(3))[1][0]
 
-    value, back = jax.vjp(entropy, jnp.array(reference["logits"], jnp.float32))
+    value, (grad,) = with_gradient(entropy, [np.array(reference["logits"], np.float32)], np.ones(3, np.float32))
     np.testing.assert_allclose(value, reference["value"], atol=1e-6)
-    np.testing.assert_allclose(back(jnp.ones(3))[0], reference["grad_of_sum"], atol=1e-6)
+    np.testing.assert_allclose(grad, reference["grad_of_sum"], atol=1e-6)
 
 
 @pytest.mark.parametrize("rows", [1, 64, 65])
 def test_linear_is_the_same_product_for_few_rows_and_many(rows):
-    x, matrix = normal(0, 2, rows, 8), normal(1, 5, 8)
-    np.testing.assert_allclose(products.linear(x, matrix), np.asarray(x) @ np.asarray(matrix).T, atol=1e-5)
+    x = normal(0, 2, rows, 8)
+    matrix = normal(1, 5, 8)
+    np.testing.assert_allclose(jax.jit(products.linear)(x, matrix), x @ matrix.T, atol=1e-5)
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_paged_attention_matches_plain_attention_however_it_sums_blocks(monkeypatch, on_cpu):
     monkeypatch.setattr(xla, "on_cpu", lambda: on_cpu)
-    q, keys, values = normal(0, 3, 4, 8), normal(1, 2, 36, 2, 8), normal(2, 2, 36, 2, 8)
-    tables, lengths = np.random.default_rng(0).permutation(36).reshape(3, 12), jnp.array([23, 1, 9])
-    k, v = (jnp.moveaxis(x[:, tables].reshape(2, 3, 24, 8), 0, 2) for x in (keys, values))
-    plain = jax.nn.dot_product_attention(q[:, None], k, v, key_value_seq_lengths=lengths)[:, 0]
-    np.testing.assert_allclose(xla.paged(q, keys, values, jnp.asarray(tables), lengths), plain, atol=1e-5)
+    q = normal(0, 3, 4, 8)
+    keys = normal(1, 2, 36, 2, 8)
+    values = normal(2, 2, 36, 2, 8)
+    tables = np.random.default_rng(0).permutation(36).reshape(3, 12)
+    lengths = np.array([23, 1, 9])
+    k, v = (np.moveaxis(x[:, tables].reshape(2, 3, 24, 8), 0, 2) for x in (keys, values))
+    plain = jax.jit(jax.nn.dot_product_attention)(q[:, None], k, v, key_value_seq_lengths=lengths)
+    paged = jax.jit(lambda *inputs: xla.paged(*inputs))  # a new function, or the other case's program would be reused
+    np.testing.assert_allclose(paged(q, keys, values, tables, lengths), np.asarray(plain)[:, 0], atol=1e-5)

@@ -81,10 +81,8 @@ def test_sentencepiece_with_added_tokens(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(proto.getvalue())
     (tmp_path / "added_tokens.json").write_text('{"<turn>": 30}')
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}<turn>")
-    raw, tokenizer = (
-        sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue()),
-        Tokenizer(ModelFiles(str(tmp_path))),
-    )
+    raw = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+    tokenizer = Tokenizer(ModelFiles(str(tmp_path)))
 
     ids = prompt_ids(tokenizer, [{"role": "user", "content": "the sum of 12"}])
     assert ids == [raw.bos_id(), *raw.encode("the sum of 12"), 30]
@@ -139,7 +137,8 @@ def published(name, folder):
 @pytest.mark.parametrize("name", WITHOUT_SYSTEM)
 def test_published_templates(name, tmp_path):
     _, transformers = needs.oracle()
-    ours, theirs = published(name, tmp_path), transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    ours = published(name, tmp_path)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
 
     def expected(messages, **arguments):
         return theirs.apply_chat_template(
@@ -220,7 +219,8 @@ def test_generation_blocks_and_a_template_for_tools_render_as_in_transformers(tm
     )
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | tojson(indent=2) }}")
-    ours, theirs = with_template(tmp_path, template), transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    ours = with_template(tmp_path, template)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     for arguments in ({}, {"tools": [{"name": "größe<"}]}):
         assert ours.prompt(QUESTION, "default", arguments)[0] == theirs.apply_chat_template(
             QUESTION, tokenize=False, add_generation_prompt=True, **arguments

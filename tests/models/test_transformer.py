@@ -39,6 +39,7 @@ FAMILIES = {
     "r1_qwen_untied": {"tie_word_embeddings": False, "rope_theta": 10000, "rope_scaling": None},
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "num_key_value_heads": 1, "rope_theta": 1e6},
 }
+PROMPTS = [np.random.default_rng(n).integers(24, size=n).tolist() for n in (70, 17, 1)]
 
 
 @jax.jit
@@ -48,17 +49,24 @@ def our_logits(model, tokens):
     return head.Distribution(model.arch.vocab).logits(hidden, model.head_matrix())
 
 
-def compare_with_transformers(folder, prompts, stop_ids, tolerance):
+def load_in_transformers(folder):
     torch, transformers = needs.oracle()
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"] and not report["unexpected_keys"]
-    model = tiny.load(folder)
-    with torch.no_grad():
-        expected = theirs(torch.tensor(prompts[:1])).logits.numpy()
-    chex.assert_trees_all_close(our_logits(model, np.array(prompts[:1])), expected, atol=tolerance, rtol=0)
+    return theirs
 
+
+def compare_logits(model, theirs, prompt, tolerance):
+    torch, _ = needs.oracle()
+    with torch.no_grad():
+        expected = theirs(torch.tensor([prompt])).logits.numpy()
+    chex.assert_trees_all_close(our_logits(model, np.array([prompt])), expected, atol=tolerance, rtol=0)
+
+
+def compare_greedy_tokens(model, theirs, prompts, stop_ids):
+    torch, _ = needs.oracle()
     shapes = sizes.choose(model.arch, hardware.present(jax.devices()[:1]), jnp.float32, answers=4, max_tokens=100)
     sampler = Sampler(model.arch, tiny.mesh(), jnp.float32, Sampling(model.arch.vocab, stop_ids, 0), shapes)
     for prompt, group in zip(prompts, sampler.generate(model, prompts, 2, 24, jax.random.key(0)), strict=True):
@@ -70,9 +78,16 @@ def compare_with_transformers(folder, prompts, stop_ids, tolerance):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_and_greedy_tokens_match_transformers(family, tmp_path):
-    prompts = [np.random.default_rng(n).integers(24, size=n).tolist() for n in (70, 17, 1)]
-    compare_with_transformers(tiny.write_model(tmp_path, **FAMILIES[family]), prompts, (99,), 1e-4)
+def test_logits_match_transformers(family, tmp_path):
+    folder = tiny.write_model(tmp_path, **FAMILIES[family])
+    compare_logits(tiny.load(folder), load_in_transformers(folder), PROMPTS[0], 1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama3_new_spelling", "qwen3"])
+def test_greedy_tokens_match_transformers(family, tmp_path):
+    """The sampler runs the same layers. These two differ in what it adds: the cache's shape, positions and the head."""
+    folder = tiny.write_model(tmp_path, **FAMILIES[family])
+    compare_greedy_tokens(tiny.load(folder), load_in_transformers(folder), PROMPTS, stop_ids=(99,))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -80,7 +95,7 @@ def test_logits_match_those_recorded_from_transformers(family, tmp_path):
     """So that the model is checked where torch is not installed. These are the logits at the last of 70 positions."""
     recorded = json.loads((needs.ROOT / "tests/data/logits.json").read_text())
     logits = our_logits(tiny.load(tiny.write_model(tmp_path, **FAMILIES[family])), np.array([recorded["tokens"]]))
-    np.testing.assert_allclose(logits[0, -1], recorded["logits"][family], atol=1e-4)
+    np.testing.assert_allclose(np.asarray(logits)[0, -1], recorded["logits"][family], atol=1e-4)
 
 
 @pytest.mark.slow
@@ -88,7 +103,10 @@ def test_the_real_smollm_matches_transformers():
     tokenizer = Tokenizer(ModelFiles(str(needs.smollm())))
     questions = ["Why is the sky blue? Explain it to a child.", "Compute 17 + 25."]
     prompts = [tokenizer.encode_prompt(tokenizer.template.prompt([{"role": "user", "content": q}])) for q in questions]
-    compare_with_transformers(needs.smollm(), prompts, tokenizer.stop_ids, 1e-3)
+    model = tiny.load(needs.smollm())
+    theirs = load_in_transformers(needs.smollm())
+    compare_logits(model, theirs, prompts[0], 1e-3)
+    compare_greedy_tokens(model, theirs, prompts, tokenizer.stop_ids)
 
 
 def published_configs(supported):

@@ -1,8 +1,9 @@
 """The papers' analytic claims, the diagnostics that show them, and this project's own extensions."""
 
+import functools
+
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
@@ -23,24 +24,32 @@ def float64():
 
 def batch_of(rewards, tokens=3, seed=0):
     old = -np.random.default_rng(seed).exponential(size=(*np.shape(rewards), tokens))
-    return objectives.Batch(jnp.array(old), jnp.ones(old.shape, bool), jnp.array(rewards, float), max_len=tokens)
+    return objectives.Batch(old, np.ones(old.shape, bool), np.array(rewards, float), max_len=tokens)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def evaluate(objective, logp, batch):
+    """The loss, the metrics and the gradient. Equal objectives share a program."""
+    (loss, metrics), grad = jax.value_and_grad(objective, has_aux=True)(logp, batch)
+    return loss, metrics, grad
 
 
 def gradient(objective, batch, logp=None):
-    return jax.jit(jax.grad(lambda x: objective(x, batch)[0]))(batch.old_logp if logp is None else logp)
+    _, _, grad = evaluate(objective, batch.old_logp if logp is None else logp, batch)
+    return np.asarray(grad)
 
 
 def highest_probability(objective, p):
     """How far a right answer's token of probability p can rise before its gradient stops, by scanning."""
     ratios = np.linspace(1, 3, 20_001)
-    batch = objectives.Batch(
-        jnp.full((1, 2, len(ratios)), np.log(p)), jnp.ones((1, 2, len(ratios))), jnp.array([[1, 0]])
-    )
+    shape = (1, 2, len(ratios))
+    batch = objectives.Batch(np.full(shape, np.log(p)), np.ones(shape), np.array([[1, 0]]))
     return p * ratios[gradient(objective, batch, batch.old_logp + np.log(ratios))[0, 0] != 0].max()
 
 
 def test_ripo_lets_likely_and_rare_tokens_move_the_same_distance():
-    fixed, ripo = objectives.make("grpo"), objectives.make("ripo", delta_low=0.02, delta_high=0.02)
+    fixed = objectives.make("grpo")
+    ripo = objectives.make("ripo", delta_low=0.02, delta_high=0.02)
     assert [highest_probability(fixed, p) for p in (0.8, 0.01)] == pytest.approx([0.96, 0.012], rel=1e-3)
     reached = np.array([highest_probability(ripo, p) for p in (0.8, 0.01)])
     assert reached == pytest.approx([0.92, 0.024], rel=1e-2)  # as the paper rounds them
@@ -58,12 +67,13 @@ def test_ripo_lets_likely_and_rare_tokens_move_the_same_distance():
     ],
 )
 def test_on_policy_each_is_disco_b_with_a_weight_by_difficulty(name, weight):
-    batch, p = batch_of(EVERY_SUCCESS_RATE), EVERY_SUCCESS_RATE.mean(1)
+    batch = batch_of(EVERY_SUCCESS_RATE)
+    p = EVERY_SUCCESS_RATE.mean(1)
     discriminative = gradient(objectives.make("disco_b", score="ratio"), batch)
     actual = gradient(objectives.make(name, **({"score": "ratio"} if name == "disco" else {})), batch)
     np.testing.assert_allclose(actual, weight(p)[:, None, None] * discriminative, rtol=1e-5)
 
-    part, whole = diagnostics.by_success(batch.rewards > 0, actual, batch)["weight_by_success"]
+    part, whole = jax.jit(diagnostics.by_success)(batch.rewards > 0, actual, batch)["weight_by_success"]
     expected = weight(p) * (p % 1 > 0)
     np.testing.assert_allclose(part / whole, expected / expected.sum(), rtol=1e-5)
 
@@ -71,11 +81,12 @@ def test_on_policy_each_is_disco_b_with_a_weight_by_difficulty(name, weight):
 def test_clipping_and_distance_by_decade():
     p = np.array([0.5, 0.2, 0.05, 1e-9])
     ratios = np.array([[1.3, 1.0, 1.3, 1.0], [1.0, 0.7, 1.0, 0.7]])
-    batch = objectives.Batch(jnp.log(np.tile(p, (1, 2, 1))), jnp.ones((1, 2, 4), bool), jnp.array([[1, 0]]))
+    batch = objectives.Batch(np.log(np.tile(p, (1, 2, 1))), np.ones((1, 2, 4), bool), np.array([[1, 0]]))
 
     def shares(name):
         logp = batch.old_logp + np.log(ratios)
-        fractions = diagnostics.by_probability(objectives.make(name), logp, batch, jnp.ones((1, 2), bool))
+        by_probability = jax.jit(diagnostics.by_probability, static_argnums=0)
+        fractions = by_probability(objectives.make(name), logp, batch, np.ones((1, 2), bool))
         return {key.removesuffix("_by_decade"): part / whole for key, (part, whole) in fractions.items()}
 
     nan = np.nan
@@ -92,24 +103,24 @@ def test_clipping_and_distance_by_decade():
 def test_graded_disco_is_disco_for_two_valued_rewards(params):
     batch = batch_of(3 * EVERY_SUCCESS_RATE - 1)
     logp = batch_of(EVERY_SUCCESS_RATE, seed=1).old_logp
-    results = [
-        jax.value_and_grad(objectives.make("disco", graded=on, **params), has_aux=True)(logp, batch)
-        for on in (False, True)
-    ]
+    results = [evaluate(objectives.make("disco", graded=on, **params), logp, batch) for on in (False, True)]
     chex.assert_trees_all_close(*results, rtol=1e-12, atol=1e-15)
 
 
 def test_graded_disco_follows_its_formula():
-    rewards, tau = np.array([0.0, 0.25, 0.25, 1.0, 0.5]), 0.7
+    rewards = np.array([0.0, 0.25, 0.25, 1.0, 0.5])
+    tau = 0.7
     batch = batch_of([rewards, np.full(5, 0.3)])
-    s, gaps = np.asarray(batch.old_logp[0]).mean(1), np.maximum(rewards[:, None] - rewards, 0)
+    s = np.asarray(batch.old_logp[0]).mean(1)
+    gaps = np.maximum(rewards[:, None] - rewards, 0)
     terms = [g.sum() * (s[i] - tau * np.log(g @ np.exp(s / tau) / g.sum())) for i, g in enumerate(gaps) if g.any()]
-    loss, _ = objectives.make("disco", graded=True, tau=tau)(batch.old_logp, batch)
+    loss, _ = jax.jit(objectives.make("disco", graded=True, tau=tau))(batch.old_logp, batch)
     assert loss == pytest.approx(-sum(terms) / gaps.sum() / 2, abs=1e-12)
 
 
 def test_graded_disco_when_the_best_scored_answer_has_almost_no_weight():
-    scores, rewards = np.array([-1, -9, -0.1], "f"), np.array([1, -5, 0.99999994], "f")
+    scores = np.array([-1, -9, -0.1], "f")
+    rewards = np.array([1, -5, 0.99999994], "f")
     objective = objectives.make("disco", graded=True, tau=0.1)
     single, double = (
         gradient(objective, objectives.Batch(scores.astype(t).reshape(1, 3, 1), np.ones((1, 3, 1)), rewards[None]))
@@ -120,8 +131,9 @@ def test_graded_disco_when_the_best_scored_answer_has_almost_no_weight():
 
 @pytest.mark.parametrize("radius", [0.01, 0.5])
 def test_automatic_tau_reaches_the_radius_at_any_scale(radius):
-    batch, automatic = batch_of(EVERY_SUCCESS_RATE), objectives.make("disco", radius=radius)
-    metrics, grad = automatic(batch.old_logp, batch)[1], gradient(automatic, batch)
+    batch = batch_of(EVERY_SUCCESS_RATE)
+    automatic = objectives.make("disco", radius=radius)
+    _, metrics, grad = jax.device_get(evaluate(automatic, batch.old_logp, batch))
     weights = [scipy.special.softmax(batch.old_logp[k, k:].mean(-1) / metrics["tau"]) for k in range(1, G)]
     assert np.mean([scipy.stats.entropy(w, np.ones(len(w))) for w in weights[:-1]]) == pytest.approx(radius)
     assert metrics["effective_negatives"] == pytest.approx(np.mean([1 / np.sum(w**2) for w in weights]))
@@ -139,7 +151,8 @@ def test_automatic_tau_reaches_the_radius_at_any_scale(radius):
 )
 def test_automatic_tau_falls_back_on_the_default(params, rewards, tau):
     batch = batch_of(rewards)
-    assert objectives.make("disco", **params)(batch.old_logp * (1 + 1e-7), batch)[1]["tau"] == tau
+    _, metrics = jax.jit(objectives.make("disco", **params))(batch.old_logp * (1 + 1e-7), batch)
+    assert metrics["tau"] == tau
 
 
 def test_truncated_importance_weights_scale_each_token_s_gradient():
@@ -151,14 +164,14 @@ def test_truncated_importance_weights_scale_each_token_s_gradient():
 
 def test_micro_groups_takes_the_token_mean_per_chunk():
     batch = batch_of([[1, 0], [0, 1]])
-    batch = batch.replace(mask=batch.mask.at[1, :, 1:].set(False))  # six tokens in one group, two in the other
+    batch.mask[1, :, 1:] = False  # six tokens in one group, two in the other
     chunked, whole = (gradient(objectives.make("ripo", micro_groups=n), batch) for n in (1, None))
     np.testing.assert_allclose(chunked, whole * np.array([8 / 12, 8 / 4])[:, None, None])
 
 
 def test_clip_cov_draws_evenly_among_its_candidates():
     batch = batch_of([[1, 0]], tokens=5)
-    batch = batch.replace(old_logp=jnp.array([[[-1.0] * 5, [-5.0] * 4 + [-3.0]]]))
+    batch = batch.replace(old_logp=np.array([[[-1.0] * 5, [-5.0] * 4 + [-3.0]]]))
     objective = objectives.make("clip_cov", rate=0.3)
 
     def dropped(key):

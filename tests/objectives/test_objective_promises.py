@@ -23,7 +23,7 @@ CASES = {name: objectives.make(name) for name in objectives.NAMES} | {
 
 
 def minibatch(objective):
-    """New log-probs and a prepared batch, which has a reference's or a critic's arrays only if they are asked for."""
+    """New log-probs, and a batch that has a reference's or a critic's arrays only if they are asked for."""
     rng = np.random.default_rng(0)
     old = -rng.exponential(2, SHAPE).astype("f")
     noise = 0.3 * rng.normal(size=(4, *SHAPE)).astype("f")
@@ -42,25 +42,40 @@ def minibatch(objective):
     )
     logp = old + noise[3]
     logp[2] -= 2  # the uniform group moves far, so that any effect of it on the others shows
-    return logp, jax.jit(objective.prepare)(batch)
+    return logp, batch
+
+
+@functools.cache
+def prepared(name):
+    """New log-probs, the prepared batch, and its idle answers."""
+    objective = CASES[name]
+
+    @jax.jit
+    def prepare(batch):
+        batch = objective.prepare(batch)
+        return batch, objective.idle(batch)
+
+    logp, batch = minibatch(objective)
+    batch, idle = prepare(batch)
+    return logp, batch, np.asarray(idle)
 
 
 @functools.cache
 def compiled(name):
-    """A function that gives the loss and its gradients in log-probs and entropy, and arguments for it."""
+    """A function that gives the loss, and its gradients in log-probs and entropy."""
 
     def loss(logp, entropy, batch):
         return CASES[name](logp, batch.replace(entropy=entropy))[0]
 
-    return jax.jit(jax.value_and_grad(loss, (0, 1))), *minibatch(CASES[name])
+    return jax.jit(jax.value_and_grad(loss, (0, 1)))
 
 
 def with_only(scored, name):
     """The loss and gradients when the answers not `scored` keep the sampler's values, as they do in the trainer."""
-    evaluate, logp, batch = compiled(name)
+    logp, batch, _ = prepared(name)
     logp = np.where(scored[..., None], logp, batch.old_logp)
-    entropy = np.where(scored[..., None], batch.entropy + 1, batch.entropy)
-    return jax.device_get(evaluate(logp, entropy, batch))
+    entropy = np.where(scored[..., None], np.asarray(batch.entropy) + 1, batch.entropy)
+    return jax.device_get(compiled(name)(logp, entropy, batch))
 
 
 @pytest.mark.parametrize("name", [name for name, objective in CASES.items() if objective.separable])
@@ -76,8 +91,7 @@ def test_a_separable_objective_gives_each_answer_its_gradient_without_the_others
 
 @pytest.mark.parametrize("name", CASES)
 def test_skipping_idle_answers_changes_neither_the_loss_nor_the_gradient(name):
-    _, _, batch = compiled(name)
-    idle = np.asarray(jax.jit(CASES[name].idle)(batch))
+    _, _, idle = prepared(name)
     loss, gradients = with_only(np.ones(SHAPE[:2], bool), name)
     assert np.abs(gradients[0]).max() > 1e-3
     assert not any(x[idle].any() for x in gradients)
@@ -87,7 +101,7 @@ def test_skipping_idle_answers_changes_neither_the_loss_nor_the_gradient(name):
 @pytest.mark.parametrize("name", CASES)
 def test_the_diagnostics_can_be_traced_and_are_one_figure_or_one_for_each_decade(name):
     objective = CASES[name]
-    _, logp, batch = compiled(name)
+    logp, batch, _ = prepared(name)
 
     def measure(logp, batch):
         by_decade = diagnostics.by_probability(objective, logp, batch, batch.present)

@@ -1,12 +1,12 @@
 """Objectives against formulas worked by hand, and on awkward input."""
 
+import functools
 import math
 import subprocess
 import sys
 
 import chex
 import jax
-import jax.numpy as jnp
 import needs
 import numpy as np
 import pytest
@@ -22,14 +22,19 @@ def float64():
         yield
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def evaluate(objective, logp, batch):
-    (loss, metrics), grad = jax.value_and_grad(objective, has_aux=True)(jnp.asarray(logp), batch)
+    (loss, metrics), grad = jax.value_and_grad(objective, has_aux=True)(logp, batch)
     return loss, grad, metrics
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def gradient_in_old_logp(objective, logp, batch):
+    return jax.grad(lambda old: objective(logp, batch.replace(old_logp=old))[0])(batch.old_logp)
+
+
 def batch_of(old, rewards, mask=None):
-    old = jnp.asarray(old)
-    return objectives.Batch(old, jnp.ones_like(old) if mask is None else jnp.asarray(mask), jnp.asarray(rewards))
+    return objectives.Batch(old, np.ones(old.shape) if mask is None else np.array(mask), np.array(rewards))
 
 
 def test_ripo_without_the_released_code_s_additions_is_the_paper_s_equation():
@@ -49,9 +54,9 @@ def test_ripo_without_the_released_code_s_additions_is_the_paper_s_equation():
 
 
 def test_the_disco_loss_worked_by_hand():
-    logp = [[[-1.0, -2.0], [-3.0, -1.0], [-0.5, 0.0]], [[-1.0, -1.0]] * 3]
+    logp = np.array([[[-1.0, -2.0], [-3.0, -1.0], [-0.5, 0.0]], [[-1.0, -1.0]] * 3])
     mask = [[[1, 1], [1, 1], [1, 0]], [[1, 1]] * 3]
-    batch = batch_of(np.array(logp) + 0.01, [[1, 0, 0], [1, 1, 1]], mask)
+    batch = batch_of(logp + 0.01, [[1, 0, 0], [1, 1, 1]], mask)
     loss, _, metrics = evaluate(objectives.make("disco", tau=2), logp, batch)
     ranking = (-1.5 - 2 * math.log((math.exp(-2 / 2) + math.exp(-0.5 / 2)) / 2)) / 2  # the uniform group counts in Q
     assert loss == pytest.approx(-ranking + 1000 / 2 * (0.01 - 1e-4) ** 2, abs=1e-12)
@@ -59,9 +64,11 @@ def test_the_disco_loss_worked_by_hand():
 
 
 @pytest.mark.parametrize("rewards", [[0.0] * 4, [1.0] * 4, [0.7] * 16, [0.1] * 3, [0.3]])
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float64])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_equal_rewards_give_advantages_of_exactly_zero(rewards, dtype):
-    assert not advantages.group_std(jnp.array(rewards, dtype), jnp.ones(len(rewards), bool)).any()
+    present = np.arange(16) < len(rewards)  # one shape for all cases, so that each operation is compiled once
+    padded = np.pad(np.array(rewards, dtype), (0, 16 - len(rewards)))
+    assert not advantages.group_std(padded, present).any()
 
 
 @pytest.mark.parametrize("advantage", ["group_std", "group_centred", "smoothed", "balanced"])
@@ -81,24 +88,25 @@ def test_uniform_groups_add_nothing_to_disco(name):
 
 def test_disco_needs_a_threshold_for_graded_rewards():
     old = -np.random.default_rng(0).random((1, 3, 4))
-    disco, graded = objectives.make("disco"), batch_of(old, [[0.0, 0.4, 0.9]])
+    disco = objectives.make("disco")
+    graded = batch_of(old, [[0.0, 0.4, 0.9]])
     with pytest.raises(UserError, match="objective.threshold"):
-        evaluate(disco, old, graded)
-    assert np.isnan(jax.jit(disco)(old, graded)[0])
-    expected = evaluate(disco, old, batch_of(old, [[0, 0, 1]]))
+        disco(old, graded)
+    assert np.isnan(evaluate(disco, old, graded)[0])  # nothing can be raised under jit
+    expected = evaluate(disco, old, batch_of(old, [[0.0, 0.0, 1.0]]))
     chex.assert_trees_all_close(evaluate(objectives.make("disco", threshold=0.5), old, graded), expected)
-    chex.assert_trees_all_close(evaluate(disco, old, batch_of(old, [[-1, -1, 1]])), expected)
+    chex.assert_trees_all_close(evaluate(disco, old, batch_of(old, [[-1.0, -1.0, 1.0]])), expected)
 
 
 @pytest.mark.parametrize("params", [{}, {"floor": None, "ceiling": None, "dual_clip": None}])
 @pytest.mark.parametrize("old", [0.0, -100.0, -1000.0])
 def test_ripo_at_extreme_old_log_probs(old, params):
-    old = jnp.full((1, 2, 1), old, jnp.float32)
+    old = np.full((1, 2, 1), old, np.float32)
     ripo = objectives.make("ripo", **params)
     loss, grad, _ = evaluate(ripo, old - 0.125, batch_of(old, [[1, 0]]))
     assert np.isfinite(loss)
     np.testing.assert_allclose(grad.ravel(), np.array([-1, 1]) * math.sqrt(0.5) * math.exp(-0.125) / 2, rtol=1e-5)
-    assert not jax.grad(lambda o: ripo(old + 1, batch_of(o, [[1, 0]]))[0])(old).any()
+    assert not np.any(gradient_in_old_logp(ripo, old + 1, batch_of(old, [[1, 0]])))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""Every vector that the authors' own code computed, jitted and not."""
+"""Every vector that the authors' own code computed.
+
+Compiling is most of the time here, and without `jit` each operation is compiled again for each shape. So all losses are
+checked under `jit`, padded to one shape, and those of the widest case also without it, as they were recorded.
+"""
 
 import dataclasses
 import functools
@@ -19,6 +23,7 @@ REFERENCE = json.loads((needs.ROOT / "tests/data/objectives.json").read_text())
 CASES = {case["name"]: case for case in REFERENCE["cases"]}
 ENTRIES = {f"{name}-{entry['id']}": (case, entry) for name, case in CASES.items() for entry in case["losses"]}
 FIELDS = {field.name for field in dataclasses.fields(objectives.Batch)}
+SHAPE = (6, 8, 9)  # holds every case
 
 assert_matches = functools.partial(np.testing.assert_allclose, rtol=1e-7, atol=1e-9)
 
@@ -35,7 +40,7 @@ def run(request):
 
 
 def floats(values):
-    return jnp.array(values, float)
+    return np.array(values, float)
 
 
 def batch_of(case):
@@ -50,37 +55,66 @@ def advantage_settings(name, params):
 
 
 def objective_of(case, entry):
-    name, params = entry["objective"].replace("clipped", "grpo"), entry["params"]
+    name = entry["objective"].replace("clipped", "grpo")
+    params = entry["params"]
     if entry["advantage"] and name != "gpg":
         params = params | advantage_settings(entry["advantage"], case["advantages"][entry["advantage"]]["params"])
     return objectives.make(name, **params)
 
 
-def assert_loss_matches(objective, case, entry, run):
-    evaluate = run(jax.value_and_grad(lambda *args: objective(*args), has_aux=True))
-    (loss, metrics), grad = evaluate(floats(case["inputs"]["logp"]), batch_of(case))
+def padded(values):
+    return np.pad(values, [(0, size - own) for size, own in zip(SHAPE, np.shape(values), strict=False)])
+
+
+def evaluate(objective, logp, batch):
+    return jax.value_and_grad(objective, has_aux=True)(logp, batch)
+
+
+evaluate_jitted = jax.jit(evaluate, static_argnums=0)
+
+
+def assert_loss_matches(result, entry, expected_grad):
+    (loss, metrics), grad = result
     chex.assert_type([loss, grad], jnp.float64)
-    assert_matches(grad, entry["grad"])
+    assert_matches(grad, expected_grad)
     if entry["loss"] is not None:
         assert_matches(loss, entry["loss"])
     if "kl" in entry:
         assert_matches(metrics["constraint_kl"], np.mean(entry["kl"]))
 
 
+def assert_jitted_loss_matches(objective, case, entry):
+    """Cases share an objective's program, so all get the same fields. A case's absent ones are NaN."""
+    fields = {name: np.full(SHAPE, np.nan) for name in ("ref_logp", "entropy", "values")}
+    fields["levels"] = np.full(SHAPE[:2], np.nan)
+    fields |= {name: padded(floats(value)) for name, value in case["inputs"].items() if name in FIELDS}
+    result = evaluate_jitted(objective, padded(floats(case["inputs"]["logp"])), objectives.Batch(**fields))
+    assert_loss_matches(result, entry, padded(entry["grad"]))
+
+
 @pytest.mark.parametrize("key", ENTRIES)
-def test_losses(key, run, monkeypatch):
+def test_losses(key, monkeypatch):
     case, entry = ENTRIES[key]
+    if "dropped" in entry and entry["params"]["rate"] < 1:
+        monkeypatch.setattr(clip_cov, "_draw", lambda *_: padded(np.array(entry["dropped"], bool)))
+    assert_jitted_loss_matches(objective_of(case, entry), case, entry)
+
+
+@pytest.mark.parametrize("entry", CASES["wide"]["losses"], ids=lambda entry: entry["id"])
+def test_losses_without_jit(entry, monkeypatch):
+    case = CASES["wide"]
     objective = objective_of(case, entry)
+    logp = floats(case["inputs"]["logp"])
+    batch = batch_of(case)
     if "dropped" in entry:
-        logp, batch = floats(case["inputs"]["logp"]), batch_of(case)
         inputs = objective.inputs(logp, batch)
         candidates = objective.clip_cov.candidates(*inputs, objective.cuts(*inputs))
         np.testing.assert_array_equal(candidates, entry["candidates"])
         dropped = objective(logp, batch)[1]["dropped_share"] * batch.mask.sum()
         assert dropped == pytest.approx(np.sum(entry["dropped"]))
         if entry["params"]["rate"] < 1:
-            monkeypatch.setattr(clip_cov, "_draw", lambda *_: jnp.array(entry["dropped"], bool))
-    assert_loss_matches(objective, case, entry, run)
+            monkeypatch.setattr(clip_cov, "_draw", lambda *_: np.array(entry["dropped"], bool))
+    assert_loss_matches(evaluate(objective, logp, batch), entry, entry["grad"])
 
 
 @pytest.mark.parametrize(
@@ -99,11 +133,14 @@ def test_losses(key, run, monkeypatch):
     ],
 )
 def test_defaults_are_the_published_settings(key, name, params):
-    assert_loss_matches(objectives.make(name, **params), *ENTRIES[key], jax.jit)
+    assert_jitted_loss_matches(objectives.make(name, **params), *ENTRIES[key])
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_advantages(case, run):
+@pytest.mark.parametrize(
+    ("case_name", "run"), [*((name, "jitted") for name in CASES), ("wide", "eager"), ("ppo", "eager")], indirect=["run"]
+)
+def test_advantages(case_name, run):
+    case = CASES[case_name]
     for name, entry in case["advantages"].items():
         batch = run(objectives.make("grpo", **advantage_settings(name, entry["params"])).prepare)(batch_of(case))
         live = batch.mask if "returns" in entry else 1
@@ -125,7 +162,7 @@ def test_value_losses(entry, run):
 
 
 def of_rewards(rewards, **fields):
-    ones = jnp.ones((*np.shape(rewards), 1))
+    ones = np.ones((*np.shape(rewards), 1))
     return objectives.Batch(-ones, ones, floats(rewards), **fields)
 
 
@@ -138,16 +175,18 @@ def test_advantages_of_real_rewards(run):
 
 
 def test_dcpo_over_successive_visits(run):
-    dcpo, visits, problems = objectives.make("dcpo"), REFERENCE["dcpo_advantage"]["visits"], jnp.array([5, 0, 2, 3])
+    dcpo = objectives.make("dcpo")
+    visits = REFERENCE["dcpo_advantage"]["visits"]
+    problems = np.array([5, 0, 2, 3])
     state = dcpo.initial_state(6)
     for visit in visits:
         batch = run(dcpo.prepare)(of_rewards(visit["rewards"], problems=problems, state=state))
         state = batch.state
         assert_matches(batch.advantages, visit["value"])
-        assert_matches([state.mean[problems], state.std[problems]], [visit["mean"], visit["std"]])
+        assert_matches(np.array([state.mean, state.std])[:, problems], [visit["mean"], visit["std"]])
 
     rewards, values = (np.concatenate([visit[key] for visit in visits]) for key in ("rewards", "value"))
-    in_one_step = of_rewards(rewards, problems=jnp.tile(problems, len(visits)), state=dcpo.initial_state(6))
+    in_one_step = of_rewards(rewards, problems=np.tile(problems, len(visits)), state=dcpo.initial_state(6))
     assert_matches(run(dcpo.prepare)(in_one_step).advantages, values)
     assert_matches(run(dcpo.prepare)(of_rewards(visits[0]["rewards"])).advantages, visits[0]["value"])
 
@@ -168,4 +207,4 @@ def test_entropy_and_its_gradient(run):
     entry = REFERENCE["entropy"]
     entropy = run(lambda logits: head.normaliser_and_entropy(logits)[1])
     assert_matches(entropy(floats(entry["logits"])), entry["value"])
-    assert_matches(jax.grad(lambda logits: entropy(logits).sum())(floats(entry["logits"])), entry["grad_of_sum"])
+    assert_matches(run(jax.grad(lambda logits: entropy(logits).sum()))(floats(entry["logits"])), entry["grad_of_sum"])

@@ -50,7 +50,8 @@ def test_the_report_of_a_long_run_stays_small_and_says_that_it_holds_a_sample(tm
     assert 'data-step="1"' in page and 'data-step="1400"' in page
 
 
-SOURCE, METHOD = r"=SUM(A1) $\nope{$ 5%_&", "@a$b$<i>"
+SOURCE = r"=SUM(A1) $\nope{$ 5%_&"
+METHOD = "@a$b$<i>"
 
 
 @pytest.fixture(scope="module")

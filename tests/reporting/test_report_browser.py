@@ -24,7 +24,8 @@ def browser():
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
     """Two experiments. In the second, every text that a user or a model supplies is markup."""
-    folder, metrics = tmp_path_factory.mktemp("browser"), steps(reward=[0.1, 0.3], seconds=[1, 2])
+    folder = tmp_path_factory.mktemp("browser")
+    metrics = steps(reward=[0.1, 0.3], seconds=[1, 2])
     rows = [*group(0, [1, 1]), *group(1, [0, 1], "a Needle"), *group(2, [0, 0], "half a pair: \ud83d")]
     plain = folders.write(folder / "plain", metrics=metrics, rollouts={1: rows}, evaluations=[evaluation(2, [0, 1])])
     marked = folders.write(
@@ -63,7 +64,8 @@ def test_the_same_markup_runs_if_it_is_not_escaped(page, file, tmp_path):
 
 def test_filters_and_the_legend_work_under_the_pages_policy_and_nothing_is_fetched(browser, file):
     with browser.new_context(offline=True) as context:
-        page, events = context.new_page(), []
+        page = context.new_page()
+        events = []
         page.on("request", lambda request: events.append(request.url))
         page.on("console", lambda message: events.append(message.text))
         page.on("pageerror", events.append)

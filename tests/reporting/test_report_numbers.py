@@ -125,7 +125,8 @@ def test_each_seed_brings_its_own_best_checkpoint_by_the_mean_of_the_benchmarks(
 
 def test_a_difference_is_paired_by_problem(pools):
     rng = np.random.default_rng(0)
-    base, gain = rng.uniform(0, 0.8, 400), rng.uniform(0, 0.2, 400)
+    base = rng.uniform(0, 0.8, 400)
+    gain = rng.uniform(0, 0.2, 400)
     result = table(
         pools(
             a={"evaluations": [evaluation(0, base.tolist())], "metrics": None},
@@ -150,7 +151,8 @@ def test_runs_that_were_evaluated_differently_are_neither_pooled_nor_compared_in
 
 
 def test_an_unfinished_seed_is_pointed_out(pools):
-    ahead, behind = [evaluation(step, [0, 1]) for step in (0, 5)], [evaluation(0, [0, 1])]
+    ahead = [evaluation(step, [0, 1]) for step in (0, 5)]
+    behind = [evaluation(0, [0, 1])]
     result = table(pools(a={"evaluations": ahead}, b={"evaluations": behind, "seed": 1}))
     assert result.notes == ["The seeds of ripo were last evaluated at different steps."]
 

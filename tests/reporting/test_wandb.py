@@ -27,12 +27,17 @@ OUTAGE = Error("Failed to get resume status for run a: context deadline exceeded
 
 
 class Wandb:
-    Error, UsageError = Error, UsageError
+    Error = Error
+    UsageError = UsageError
 
     def __init__(self):
-        self.failures, self.deleted, self.in_use = [], set(), set()
-        self.steps, self.finished = {}, []  # by id
-        self.answering, self.logged = threading.Event(), threading.Event()
+        self.failures = []
+        self.deleted = set()
+        self.in_use = set()
+        self.steps = {}  # by id
+        self.finished = []
+        self.answering = threading.Event()
+        self.logged = threading.Event()
         self.answering.set()
 
     def init(self, id, **_):
