@@ -18,7 +18,7 @@ from ripo_jax import config, config_files
 from ripo_jax.cluster import hardware
 from ripo_jax.planning.layout import Layout, architecture
 from ripo_jax.rollout.carrying import Quota
-from ripo_jax.sampler.drafts import Draft, Prompt
+from ripo_jax.sampler.drafts import Draft, SharedPrompt
 from ripo_jax.sampler.scheduler import Scheduler
 from ripo_jax.sampler.sizes import Sizes
 
@@ -63,7 +63,7 @@ def _decode(lengths: np.ndarray, drawn: np.ndarray, quota: Quota, sizes: Sizes, 
     """Advances `drawn` [Q, G] in place until the quota is met. Returns the decode steps and the prefilled tokens."""
     queue: collections.deque[list[Draft]] = collections.deque()
     for q in np.flatnonzero(np.any(drawn < lengths, axis=1)):
-        prompt = Prompt([0] * _PROMPT_TOKENS)
+        prompt = SharedPrompt([0] * _PROMPT_TOKENS)
         numbers = q * lengths.shape[1] + np.flatnonzero(drawn[q] < lengths[q])
         queue.append([Draft(prompt, 0, sizes.max_tokens - _PROMPT_TOKENS, n, [0] * drawn.flat[n]) for n in numbers])
     schedulers = [Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for _ in range(replicas)]

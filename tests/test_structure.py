@@ -62,6 +62,11 @@ def test_imports_run_one_way():
             assert inside or depth(module) < depth(other), (module, other)
 
 
+def test_no_two_public_classes_share_a_name():
+    found = [name for file in FILES.values() for name in re.findall(r"^class ([A-Z]\w*)", file.read_text(), re.M)]
+    assert len(found) > 100 and [name for name in set(found) if found.count(name) > 1] == []
+
+
 def requirements():
     return [Requirement(line.partition("#")[0]) for line in (needs.ROOT / "requirements.txt").read_text().splitlines()]
 

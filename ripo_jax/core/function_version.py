@@ -30,7 +30,7 @@ def of(function: Callable[..., Any], in_workers: bool) -> own_code.Version:
     It is the same in any process of one version of Python. It holds names and hashes, and never the text of a value.
 
     A worker imports anew whatever has a name in a module. So with `in_workers`, such a function or class counts by
-    its module's file, and not by what has been assigned in that module since.
+    its module's file. `with_assigned` adds what has been assigned in that module since.
 
     These are not told apart: releases of an installed package, the contents of files that the code reads, two orders
     of one dict, globals that are looked up by a string, and two objects of one type that cannot be pickled.
@@ -43,6 +43,14 @@ def of(function: Callable[..., Any], in_workers: bool) -> own_code.Version:
         raise UserError(f"{name} uses a value that is nested too deeply. Build it inside the function.") from None
     source = f"{HEADING} {digest}. It uses: {', '.join(sorted(walk.names))}."
     return own_code.Version(source, module_hashes(walk.module_names()))
+
+
+def with_assigned(version: own_code.Version, values: dict[tuple[str, str], Any]) -> own_code.Version:
+    """The version, once these names of the user's modules have been given other values than their files give them."""
+    if not values:
+        return version
+    names = ", ".join(sorted(map(".".join, values)))
+    return version._replace(source=f"{version.source} Assigned: {names}, with the hash {_Walk(True).digest(values)}.")
 
 
 def module_hashes(names: Iterable[str]) -> dict[str, str]:

@@ -34,12 +34,16 @@ class _Weight:
 
 
 class _Kept(NamedTuple):
+    """What a forward pass leaves for the backward one."""
+
     layers: list[Any]
     last: jax.Array  # the last layer's output
     head: head_blocks.Scoring
 
 
 class Layerwise(Passes):
+    """`Passes` that call the stages of `models/transformer.py` one by one, and know nothing else of a model."""
+
     def __init__(self, arch: Architecture, mesh: Mesh, compute: Compute, distribution: head.Distribution) -> None:
         super().__init__(arch, mesh, compute, functools.partial(read_scores, distribution, compute))
         self._arch = arch
@@ -68,12 +72,13 @@ class Layerwise(Passes):
         stack = model.stack()
         weights = model.weights
         length = micro.tokens.shape[1]
-        x = _embed(weights["embedding"], micro.tokens)
+        x = _embed(self._arch, weights["embedding"], micro.tokens)
         layers = []
         rotation = _rope(self._arch, micro.positions)  # within a layer's program it would be computed for every head
         for index in range(self._arch.layers):
             x, needed = _layer(self._arch, self._compute.remat(length), stack, index, x, rotation, micro.visible_until)
-            layers += [needed] if keep else []
+            if keep:
+                layers.append(needed)
             x.block_until_ready()
         count = min(_GRAIN * -(-int(np.sum(micro.destination >= 0)) // _GRAIN), length)
         hidden = np.asarray(_read(self._arch, weights["final_norm"], x, micro.source))[:count]
@@ -89,7 +94,7 @@ class Layerwise(Passes):
         count = len(kept.head.logp)
         where = micro.destination[0, :count]
         d_logp, d_entropy = (jnp.asarray(np.where(where >= 0, np.ravel(np.asarray(d))[where], 0)) for d in d_out)
-        name = "head" if "head" in weights else "embedding"
+        name = model.head_name
         d_hidden, d_matrix = kept.head.gradient(d_logp, d_entropy, grads.get(name))
         if d_matrix is not None:
             grads[name] = d_matrix
@@ -102,7 +107,9 @@ class Layerwise(Passes):
             d_x.block_until_ready()
         grads.update(sums)
         if "embedding" in grads:
-            grads["embedding"] = _embed_gradient(grads["embedding"], micro.tokens, d_x)
+            grads["embedding"] = _embed_gradient(
+                self._arch, grads["embedding"], weights["embedding"], micro.tokens, d_x
+            )
             grads["final_norm"] += d_norm
 
 
@@ -128,15 +135,17 @@ def _layer_gradient(
     def is_weight(needed: Any) -> bool:
         return isinstance(needed, _Weight)
 
-    new, d_x = jax.tree.map(lambda x: stack[x.name][index] if is_weight(x) else x, pull_back, is_leaf=is_weight)(d_y)
-    return jax.tree.map(
-        lambda old, x: jax.lax.dynamic_update_index_in_dim(old, old[index] + x, index, 0), sums, new
-    ), d_x
+    def added(total: jax.Array, new: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_index_in_dim(total, total[index] + new, index, 0)
+
+    pull_back = jax.tree.map(lambda x: stack[x.name][index] if is_weight(x) else x, pull_back, is_leaf=is_weight)
+    d_weights, d_x = pull_back(d_y)
+    return jax.tree.map(added, sums, d_weights), d_x
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read(arch: Architecture, scale: jax.Array, x: jax.Array, source: jax.Array) -> jax.Array:
-    return transformer.rms_norm(x[0, source[0]], scale, arch.norm_eps)
+    return transformer.final_norm(arch, scale, x[0, source[0]])
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -144,7 +153,16 @@ def _read_gradient(arch: Architecture, scale: jax.Array, x: jax.Array, source: j
     return jax.vjp(lambda scale, x: _read(arch, scale, x, source), scale, x)[1](d_hidden)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _embed(arch: Architecture, table: jax.Array, tokens: jax.Array) -> jax.Array:
+    return transformer.embed(arch, table[tokens])
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _embed_gradient(arch: Architecture, total: jax.Array, table: jax.Array, tokens: Any, d_x: jax.Array) -> jax.Array:
+    _, pull_back = jax.vjp(functools.partial(transformer.embed, arch), table[tokens])
+    return total.at[tokens].add(*pull_back(d_x))
+
+
 _merge = jax.jit(merge)
 _rope = jax.jit(transformer.rope, static_argnums=0)
-_embed = jax.jit(lambda table, tokens: table[tokens])
-_embed_gradient = jax.jit(lambda total, tokens, d_x: total.at[tokens].add(d_x), donate_argnums=0)

@@ -2,6 +2,7 @@
 
 Axes: B rows, T tokens, E embedding, H query heads, K key/value heads, D head size, V vocabulary.
 Matrices are [out, in], as Hugging Face stores them. Layers are stacked on a leading axis.
+All that a family computes is in `embed`, `rope`, `Layer` and `final_norm`, which a CPU's update also calls one by one.
 """
 
 from collections.abc import Callable
@@ -91,7 +92,7 @@ class Transformer(struct.PyTreeNode):
         remat: Remat = "off",
     ) -> tuple[jax.Array, Any]:
         """Final hidden states [B, T, E] for tokens and positions [B, T], and the cache as `attend` left it."""
-        x = constrain(self.weights["embedding"][tokens].astype(dtype), "rows", "tokens", None)
+        x = constrain(embed(self.arch, self.weights["embedding"][tokens].astype(dtype)), "rows", "tokens", None)
         rotation = rope(self.arch, positions)
         stack = self.stack()
 
@@ -105,11 +106,15 @@ class Transformer(struct.PyTreeNode):
                 (x, cache), _ = body((x, cache), ({name: w[index] for name, w in stack.items()}, jnp.int32(index)))
         else:
             (x, cache), _ = jax.lax.scan(rematerialised(step, remat), (x, cache), (stack, jnp.arange(self.arch.layers)))
-        return constrain(rms_norm(x, self.weights["final_norm"], self.arch.norm_eps), "rows", None, None), cache
+        return constrain(final_norm(self.arch, self.weights["final_norm"], x), "rows", None, None), cache
+
+    @property
+    def head_name(self) -> str:
+        return "head" if "head" in self.weights else "embedding"
 
     def head_matrix(self) -> jax.Array:
         """[V, E]"""
-        return self.weights["head" if "head" in self.weights else "embedding"]
+        return self.weights[self.head_name]
 
     def stack(self) -> Weights:
         """The layers' weights."""
@@ -121,6 +126,16 @@ class Transformer(struct.PyTreeNode):
 
     def updated(self, weights: Weights) -> "Transformer":
         return Transformer(self.arch, self.weights | weights)
+
+
+def embed(arch: Architecture, rows: jax.Array) -> jax.Array:
+    """The first layer's input, from the embedding's rows for its tokens."""
+    return rows
+
+
+def final_norm(arch: Architecture, scale: jax.Array, x: jax.Array) -> jax.Array:
+    """The head's input, from the last layer's output."""
+    return rms_norm(x, scale, arch.norm_eps)
 
 
 def rematerialised(layer: Callable[..., Any], remat: Remat) -> Callable[..., Any]:

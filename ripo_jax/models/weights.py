@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from ripo_jax.cluster import sharding
 from ripo_jax.core import watchdog
 from ripo_jax.core.errors import UserError
+from ripo_jax.core.reuse import reused
 from ripo_jax.models import adapters
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import MATRICES, Transformer, Weights, is_trained
@@ -142,6 +143,11 @@ def load(files: ModelFiles, arch: Architecture, mesh: Mesh, dtype: DTypeLike = j
 
 def fresh(arch: Architecture, mesh: Mesh, key: jax.Array) -> Weights:
     """The weights that no file supplies. An adapter's product starts at 0, and so does a critic's head."""
+    return _maker(arch, mesh)(key) if arch.lora_rank or arch.critic else {}
+
+
+@reused
+def _maker(arch: Architecture, mesh: Mesh) -> Any:
     absent = {name: weight for name, weight in table(arch).items() if not weight.sources}
 
     def make(key: jax.Array) -> Weights:
@@ -151,7 +157,7 @@ def fresh(arch: Architecture, mesh: Mesh, key: jax.Array) -> Weights:
             made[name] = jax.random.uniform(jax.random.fold_in(key, i), absent[name].shape, minval=-bound, maxval=bound)
         return made
 
-    return jax.jit(make, out_shardings={name: w.sharding(mesh) for name, w in absent.items()})(key) if absent else {}
+    return jax.jit(make, out_shardings={name: w.sharding(mesh) for name, w in absent.items()})
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from ripo_jax.core.episodes import Episode
 
 
 @dataclasses.dataclass(eq=False)
-class Prompt:
+class SharedPrompt:
     """The tokens that some drafts begin with, and the pages of the cache that they share."""
 
     tokens: list[int]
@@ -20,7 +20,7 @@ class Prompt:
 class Draft:
     """One answer's tokens so far, and its pages. The fields that it shares with `Episode` mean the same."""
 
-    prompt: Prompt
+    prompt: SharedPrompt
     sample: int  # it decides the random draws
     limit: int  # the most tokens that it may get
     number: int = 0  # its place among the answers that were asked for
@@ -72,7 +72,7 @@ def blank(
     lists = []
     for q, tokens in enumerate(prompts):
         for first in range(0, size, slots):
-            prompt = Prompt([int(token) for token in tokens])
+            prompt = SharedPrompt([int(token) for token in tokens])
             part = range(first, min(first + slots, size))
             lists.append([Draft(prompt, int(draws[q, g]), int(limits[q, g]), q * size + g) for g in part])
     return lists

@@ -7,7 +7,7 @@ but for the last token, and every token of an answer, the first too, comes from 
 import collections
 from typing import NamedTuple
 
-from ripo_jax.sampler.drafts import Draft, Prompt
+from ripo_jax.sampler.drafts import Draft, SharedPrompt
 
 
 class Piece(NamedTuple):
@@ -51,7 +51,7 @@ class Scheduler:
         self._waiting: collections.deque[Draft] = collections.deque()
         self.parked: set[Draft] = set()
         self._resting: dict[Draft, int] = {}  # those with pages but no slot, and the positions that the pages hold
-        self._cached: list[Prompt] = []
+        self._cached: list[SharedPrompt] = []
         self._free = list(range(pages - 1, 0, -1))  # page 0 takes the writes of empty slots
         self._slots = slots
         self._page_size = page_size

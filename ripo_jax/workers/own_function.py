@@ -1,13 +1,15 @@
 """How a user's reward or tool reaches a worker: as the name of a file, or as a pickled function."""
 
+import copy
 import dataclasses
 import functools
+import importlib
 import io
 import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
@@ -42,13 +44,20 @@ class Pickled:
 
     data: bytes = dataclasses.field(repr=False)
     version: own_code.Version
+    values: dict[tuple[str, str], Any] = dataclasses.field(repr=False)  # of the user's modules, by module and name
 
     def load(self) -> tuple[Any, own_code.Version]:
         """The function and its version. It is called in the worker."""
         for module, digest in function_version.module_hashes(self.version.imports).items():
             if self.version.imports.get(module, digest) != digest:
                 raise ImportError(f"the module {module} was edited while in use")
-        return pickle.loads(self.data), self.version
+        # The worker imports those modules anew, which would lose what the program has assigned in them since.
+        assigned = {}
+        for (module, name), value in self.values.items():
+            fresh = vars(importlib.import_module(module))
+            if name not in fresh or not _is_plain(fresh[name]) or repr(fresh[name]) != repr(value):
+                assigned[module, name] = fresh[name] = value
+        return pickle.loads(self.data), function_version.with_assigned(self.version, assigned)
 
 
 OwnFunction = InFile | Pickled
@@ -83,7 +92,25 @@ def _pickled(key: str, function: Callable[..., Any]) -> Pickled:
             "Create that inside the function, or in a helper under functools.cache. "
             "Or define the function at the top level of a module, and import it."
         ) from error
-    return Pickled(data.getvalue(), function_version.of(function, in_workers=True))
+    version = function_version.of(function, in_workers=True)
+    return Pickled(data.getvalue(), version, _plain_values(version.imports))
+
+
+def _plain_values(modules: Iterable[str]) -> dict[tuple[str, str], Any]:
+    """A copy of the numbers, texts and collections of them that these modules hold now under public names."""
+    found = {}
+    for module in filter(sys.modules.__contains__, modules):
+        for name, value in vars(sys.modules[module]).items():
+            if not name.startswith("_") and _is_plain(value):
+                found[module, name] = copy.deepcopy(value)
+    return found
+
+
+def _is_plain(value: Any, depth: int = 20) -> bool:
+    if type(value) in (list, tuple, dict):
+        items = value.items() if type(value) is dict else value
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in items)
+    return value is None or type(value) in (bool, int, float, str)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -27,7 +27,7 @@ settings = config.Config(
 
 def search(outside, queries):
     turns = Actor(None, letters, outside, None, 1, 500)._turns()
-    answers = [drafts.Draft(drafts.Prompt([0]), 0, 500) for _ in queries]
+    answers = [drafts.Draft(drafts.SharedPrompt([0]), 0, 500) for _ in queries]
     hosts.gather(lambda: None)
     for draft, query in zip(answers, queries):
         turns.begin(draft, None)

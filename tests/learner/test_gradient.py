@@ -22,7 +22,7 @@ from ripo_jax.learner.gradient import Gradient
 from ripo_jax.learner.packing import Packer
 from ripo_jax.learner.passes import Compute, Passes, Scores, read_scores
 from ripo_jax.learner.policy_passes import policy_passes
-from ripo_jax.models import backends, head, weights
+from ripo_jax.models import backends, head, transformer, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import MATRICES, Transformer, rope
 
@@ -163,6 +163,15 @@ def test_a_call_for_each_layer_changes_nothing(case, remat, tied, tmp_path, monk
     grads, metrics = accumulated(objective, model, old, groups, tokens=96, layerwise=True, short_remat=remat)
     assert_same_gradient(grads, expected)
     np.testing.assert_allclose(metrics["loss"], loss, rtol=1e-4)
+
+
+def test_a_call_for_each_layer_follows_a_model_with_other_stages(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformer, "embed", lambda arch, rows: jnp.tanh(3 * rows))
+    monkeypatch.setattr(transformer, "final_norm", lambda arch, scale, x: transformer.rms_norm(x, 1 + scale, 0.1))
+    old = tiny.load(tiny.write_model(tmp_path, rms_norm_eps=0.0123))  # so that no other test shares its programs
+    objective, groups, model = objectives.make("ripo"), sampled_by(old), shifted(old, 0.03)
+    grads, _ = accumulated(objective, model, old, groups, tokens=400, layerwise=True)
+    assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
 
 
 @pytest.mark.parametrize("remat", ["off", "light"])

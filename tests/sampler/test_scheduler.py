@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from ripo_jax.sampler.drafts import Draft, Prompt
+from ripo_jax.sampler.drafts import Draft, SharedPrompt
 from ripo_jax.sampler.scheduler import Scheduler, fewest_pages
 
 
@@ -19,7 +19,7 @@ def simulate(groups, slots, spare_pages, page_size, horizon, calls=None):
     limit = max(n for _, lengths in groups for n in lengths)
     queue, lengths = collections.deque(), []
     for q, (size, answers) in enumerate(groups):
-        prompt = Prompt([("prompt", q, i) for i in range(size)])
+        prompt = SharedPrompt([("prompt", q, i) for i in range(size)])
         queue.append([Draft(prompt, len(lengths) + g, limit) for g in range(len(answers))])
         lengths += answers
     drafts = [draft for group in queue for draft in group]
@@ -93,13 +93,13 @@ def test_answers_are_paused_when_pages_run_out():
 def test_filling_the_slots_looks_at_each_answer_only_a_few_times(monkeypatch):
     looks, budget = [], Scheduler.budget
     monkeypatch.setattr(Scheduler, "budget", lambda self, draft: looks.append(draft) or budget(self, draft))
-    scheduler = Scheduler(collections.deque([Draft(Prompt([1]), i, 50)] for i in range(300)), 300, 1000, 4, 2)
+    scheduler = Scheduler(collections.deque([Draft(SharedPrompt([1]), i, 50)] for i in range(300)), 300, 1000, 4, 2)
     scheduler.plan()
     assert len(scheduler.running) == 300 and len(looks) <= 3 * 300
 
 
 def test_each_running_answer_keeps_a_spare_page_from_newcomers():
     """Ten pages beside page 0: five answers take one each, and a sixth would leave four for five."""
-    scheduler = Scheduler(collections.deque([Draft(Prompt([1]), i, 50)] for i in range(9)), 9, 11, 4, 2)
+    scheduler = Scheduler(collections.deque([Draft(SharedPrompt([1]), i, 50)] for i in range(9)), 9, 11, 4, 2)
     scheduler.plan()
     assert len(scheduler.running) == 5

@@ -87,6 +87,18 @@ def test_a_module_is_imported_by_each_worker_and_may_not_be_edited_meanwhile(tmp
             grader.submit("3", PROBLEM).result()
 
 
+def test_a_value_that_the_program_assigns_in_a_module_reaches_the_reward_and_its_version(tmp_path, monkeypatch):
+    source = "SCALE = 1\nBONUS = {'a': 0}\ndef reward(response, problem):\n    return SCALE * 3 + BONUS['a']\n"
+    (tmp_path / "tuned_reward.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("tuned_reward")
+    found = []
+    for module.SCALE, module.BONUS["a"] in [(1, 0), (2, 0.5), (4, 0.5)]:
+        with Grader(Reward("<python>:reward"), 1, module.reward) as grader:
+            found.append((grader.submit("", PROBLEM).result().reward, grader.wait_until_ready().digest))
+    assert [reward for reward, _ in found] == [3, 6.5, 12.5] and len({digest for _, digest in found}) == 3
+
+
 def test_a_tool_is_called_by_its_name():
     def repeat(text, problem, times):
         return int(text) * times
