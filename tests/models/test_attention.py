@@ -65,9 +65,9 @@ def test_the_unpacking_for_cudnn(monkeypatch):
 
 
 def test_xla():
-    """The row is two waves of blocks, with padding in the last. The longest context is three blocks of pages."""
+    """The row is two waves of blocks and some padding. The long contexts each take two rounds of the softmax."""
     assert_small(comparisons.packed_errors(backends.XLA, 4, 2, 8, length=430, dtype=jnp.float32), 1e-5)
-    assert_small(comparisons.paged_errors(backends.XLA, 4, 2, 8, (600, 1, 64, 65, 300, 768), dtype=jnp.float32), 1e-5)
+    assert_small(comparisons.paged_errors(backends.XLA, 4, 2, 8, (1, 64, 65, 1536, 900), dtype=jnp.float32), 1e-5)
 
 
 def test_the_comparisons_notice_a_wrong_mask():
