@@ -3,8 +3,8 @@
 `python -m study --objectives=examples/own_objective.py:leave_one_out` compares it with all the others.
 """
 
+import functools
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,10 @@ def leave_one_out(logp: jax.Array, batch: Batch, cap: float = 2.0) -> tuple[jax.
     return loss, {"capped": jnp.sum(ratio > cap) / tokens}
 
 
-# The trainer loads this file again, so the training must stay under this line.
-if __name__ == "__main__":
-    settings = {"objective.name": f"{__file__}:leave_one_out", "objective.cap": 1.5, "steps": 4, "eval.every": 0}
-    config = config_files.load("quickstart", settings | dict(word.split("=", 1) for word in sys.argv[1:]))
-    for row in ripo_jax.train(config, time.strftime("runs/own_objective-%m%d-%H%M%S")):
-        print(f"step {row['step']}: reward {row['reward']:.3f}, {row['capped']:.1%} of the tokens capped")
+if __name__ == "__main__":  # the study loads this file for the function alone
+    overrides = dict(word.split("=", 1) for word in sys.argv[1:])
+    config = config_files.load("quickstart", {"steps": 4, "eval.every": 0} | overrides)
+
+    with ripo_jax.Trainer(config, objective=functools.partial(leave_one_out, cap=1.5)) as trainer:
+        for row in trainer.run():
+            print(f"step {row['step']}: reward {row['reward']:.3f}, {row['capped']:.1%} of the tokens capped")

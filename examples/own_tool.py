@@ -5,7 +5,6 @@ The quickstart's model is too small to take up a tool from an instruction; set m
 
 import re
 import sys
-import time
 
 import ripo_jax
 from ripo_jax import config_files
@@ -16,17 +15,17 @@ def add(text: str, problem: ripo_jax.Problem) -> str:
     return str(sum(map(int, re.findall(r"\d{1,9}", text))))
 
 
-# The tool's workers load this file in processes of their own, so the training must stay under this line.
-if __name__ == "__main__":
-    settings = {
-        "tool.name": f"{__file__}:add",
-        "tool.max_calls": 1,
-        "task.system_prompt": "To add numbers, write <add>1 + 2</add>. You will get <result>3</result>.",
-        "rollout.max_prompt_tokens": 80,
-        "rollout.max_new_tokens": 32,
-        "steps": 2,
-        "eval.every": 0,
-    }
-    config = config_files.load("quickstart", settings | dict(word.split("=", 1) for word in sys.argv[1:]))
-    for row in ripo_jax.train(config, time.strftime("runs/own_tool-%m%d-%H%M%S")):
+settings = {
+    "tool.max_calls": 1,
+    "task.system_prompt": "To add numbers, write <add>1 + 2</add>. You will get <result>3</result>.",
+    "rollout.max_prompt_tokens": 80,
+    "rollout.max_new_tokens": 32,
+    "steps": 2,
+    "eval.every": 0,
+}
+overrides = dict(word.split("=", 1) for word in sys.argv[1:])
+config = config_files.load("quickstart", settings | overrides)
+
+with ripo_jax.Trainer(config, tool=add) as trainer:
+    for row in trainer.run():
         print(f"step {row['step']}: reward {row['reward']:.3f}, {row['tool_calls']:.2f} calls an answer")

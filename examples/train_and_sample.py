@@ -1,20 +1,26 @@
-"""Trains, evaluates and samples from Python. Run it as `python examples/train_and_sample.py [KEY=VALUE ...]`."""
+"""Trains on rows in memory, evaluates and samples. Run it as `python examples/train_and_sample.py [KEY=VALUE ...]`."""
 
+import random
 import sys
-import time
 
 import ripo_jax
 from ripo_jax import config_files
 
-settings = {"steps": 4, "eval.every": 0, "eval.samples": 1}
-config = config_files.load("quickstart:disco", settings | dict(word.split("=", 1) for word in sys.argv[1:]))
-workdir = time.strftime("runs/from_python-%m%d-%H%M%S")  # in a folder that holds a run, `train` resumes it
-ripo_jax.train(config, workdir)
+rows = [
+    {"prompt": f"Compute {a} + {b}. Reply with only the number.", "answer": a + b}
+    for a in range(10, 30)
+    for b in range(30, 50)
+]
+random.Random(0).shuffle(rows)
+held_out = rows[:16]
 
-for row in ripo_jax.evaluate(config, workdir):
-    print(f"step {row['step']}: {row['avg']:.1%} of {row['source']}")
+settings = {"steps": 4, "task.answer_format": "last_number", "eval.every": 0, "eval.samples": 1}
+overrides = dict(word.split("=", 1) for word in sys.argv[1:])
+config = config_files.load("quickstart:disco", settings | overrides)
 
-policy = ripo_jax.load_policy(workdir)
-(samples,) = policy.sample(["Compute 17 + 25. Reply with only the number."], 4, max_new_tokens=16)
-for sample in samples:
-    print(f"{sample.text!r}, with log-probability {sample.logp.sum():.2f}")
+# With workdir="runs/sums" it would also keep checkpoints and a report, and a second launch would resume.
+with ripo_jax.Trainer(config, train=rows[16:], eval=held_out) as trainer:
+    trainer.run()
+    (result,) = trainer.evaluate()
+    print(f"step {result['step']}: {result['avg']:.1%} of {result['problems']} held-out sums")
+    print(trainer.generate(["Compute 17 + 25. Reply with only the number."], temperature=0))
