@@ -27,28 +27,52 @@ IN_MODULES = [
     "reporting.report.write",
     "tasks.sources.BOX_INSTRUCTION",
 ]
+PAGE = (needs.ROOT / "docs/library.md").read_text().replace('"', "'")
+TRAINER_METHODS = ["sample", "update", "step", "run", "evaluate", "generate", "export", "save", "close"]
 
 
 def example(name, monkeypatch, capsys, *words):
+    """What the script prints, and its globals."""
     monkeypatch.setattr(sys, "argv", [name, *words])
-    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-    return capsys.readouterr().out
+    defined = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    return capsys.readouterr().out.strip(), defined
 
 
 @pytest.mark.parametrize("module", [ripo_jax, objectives])
 def test_the_manual_has_every_public_name_with_its_signature(module):
-    text = (needs.ROOT / "docs/library.md").read_text().replace('"', "'")
     for name in set(module.__all__) - {"objectives"}:
         value = getattr(module, name)
-        assert f"`{name}{bare(value)}`" in text if inspect.isfunction(value) else f"`{name}`" in text, name
-    assert f"`Policy.sample{bare(ripo_jax.Policy.sample).replace('self, ', '')}`" in text
+        assert f"`{name}{bare(value) if inspect.isfunction(value) else ''}`" in PAGE, name
+    assert f"`Policy.sample{bare(ripo_jax.Policy.sample)}`" in PAGE
+
+
+def test_the_manual_has_the_trainer_s_signatures_and_places_each_other_member():
+    assert f"`Trainer{bare(ripo_jax.Trainer)}`" in PAGE
+    for name in TRAINER_METHODS:
+        assert f"| `{name}{bare(getattr(ripo_jax.Trainer, name))}` |" in PAGE, name
+    for name in set(vars(ripo_jax.Trainer)) - set(TRAINER_METHODS):
+        assert name.startswith("_") or f"`{name}`" in PAGE, name
+
+
+def test_the_manual_has_the_fields_of_the_records():
+    for record in (ripo_jax.Problem, ripo_jax.Episode, ripo_jax.Group):
+        for field in dataclasses.fields(record):
+            assert f"`{field.name}`" in PAGE, (record, field.name)
+    assert f"`rescored{bare(ripo_jax.Group.rescored)}`" in PAGE
 
 
 @pytest.mark.parametrize("name", IN_MODULES)
 def test_the_manual_has_the_public_names_of_the_modules(name):
-    text = (needs.ROOT / "docs/library.md").read_text().replace('"', "'")
     value = pkgutil.resolve_name(f"ripo_jax.{name}")
-    assert f"`{name}{bare(value) if inspect.isfunction(value) else ''}`" in text
+    assert f"`{name}{bare(value) if inspect.isfunction(value) else ''}`" in PAGE
+
+
+def test_the_walk_through_a_step_links_each_name_to_its_file():
+    links = re.findall(r"\[`([\w.]+)`\]\(\.\./(ripo_jax/[\w/]+)\.py\)", (needs.ROOT / "docs/step.md").read_text())
+    assert len(links) > 20
+    for name, path in links:
+        module = path.replace("/", ".")
+        assert pkgutil.resolve_name(f"{module}:{name}").__module__ == module, name
 
 
 @pytest.mark.parametrize(
@@ -75,8 +99,9 @@ def test_released_calls_work_by_position_and_by_keyword(name, released):
 
 
 def bare(function):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(parameters))
+    """Its signature, without annotations or `self`."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters if p.name != "self"]))
 
 
 def test_importing_the_package_loads_nothing():
@@ -193,35 +218,53 @@ def test_a_run_s_policy_is_the_one_that_drew_its_next_step(rank, settings, model
 
 @pytest.mark.parametrize("objective", ["ripo", "disco", "dcpo", "grpo_er"])
 def test_the_losses_teach_a_table_in_another_loop(objective, monkeypatch, capsys):
-    rewards = [float(line.split()[-1]) for line in example("own_loop", monkeypatch, capsys, objective).splitlines()]
+    printed, _ = example("losses_in_another_trainer", monkeypatch, capsys, objective)
+    rewards = [float(line.split()[-1]) for line in printed.splitlines()]
     assert rewards[0] < 0.2 and rewards[-1] > 0.7
 
 
-def test_the_examples_own_functions():
-    def load(file, name):
-        return runpy.run_path(str(EXAMPLES / f"{file}.py"))[name]
-
-    problem = ripo_jax.Problem([], "42")
-    rewards = [load("own_reward", "brief")(text, problem) for text in ("42", "It is 42.", "41")]
-    assert rewards == pytest.approx([1, 0.93, -0.02])
-    assert load("own_tool", "add")("12 + 30", problem) == "42"
+def test_the_example_s_objective_loads_from_its_file():
     batch = objectives.Batch(np.full((1, 3, 1), -2.0), np.ones((1, 3, 1)), np.array([[1.0, 0, 0]]))
     objective = objectives.make(f"{EXAMPLES / 'own_objective.py'}:leave_one_out")
     loss, metrics = objective(np.array([[[-1.0], [-2], [-2]]]), batch)
     assert (loss, metrics["capped"]) == pytest.approx(((2 * 1 - 0.5 * 2 - 0.5 * 2) / 3, 1 / 3))
 
 
+@pytest.fixture
+def one_step_of(model_dir, tmp_path, monkeypatch, capsys):
+    """Runs an example on the tiny model, checks what it prints, and returns its globals."""
+
+    def run(name, expected):
+        monkeypatch.chdir(tmp_path)
+        printed, defined = example(name, monkeypatch, capsys, f"model.path={model_dir}", "steps=1", "task.workers=1")
+        assert re.fullmatch(expected, printed)
+        assert not list(tmp_path.iterdir())
+        return defined
+
+    return run
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "printed"),
+    ("name", "expected"),
     [
-        ("own_reward", r"step 1: reward -0\.\d+, [\d.]+ tokens"),
+        ("own_loop", r"step 1: kept 8 of 16 groups, loss -?[\d.]+"),
         ("own_objective", "step 1: reward .* capped"),
-        ("own_tool", "step 1: reward .* calls an answer"),
-        ("train_and_sample", r"step 1: .* of arithmetic_test(\n.*log-probability -[\d.]+){4}"),
+        ("train_and_sample", r"step 1: [\d.]+% of 16 held-out sums\n\[.*\]"),
     ],
 )
-def test_an_example_runs(name, printed, model_dir, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    small = (f"model.path={model_dir}", "steps=1", "log.report=false", "task.workers=1")
-    assert re.fullmatch(printed, example(name, monkeypatch, capsys, *small).strip())
+def test_an_example_runs(name, expected, one_step_of):
+    one_step_of(name, expected)
+
+
+@pytest.mark.slow
+def test_the_example_s_reward_prefers_brief_answers(one_step_of):
+    brief = one_step_of("own_reward", r"step 1: reward -0\.\d+, [\d.]+ tokens")["brief"]
+    rewards = [brief(text, ripo_jax.Problem([], "42")) for text in ("42", "It is 42.", "41")]
+    assert rewards == pytest.approx([1, 0.93, -0.02])
+
+
+@pytest.mark.slow
+def test_the_example_s_tool_adds(one_step_of):
+    add = one_step_of("own_tool", "step 1: reward .* calls an answer")["add"]
+    assert add("12 + 30", ripo_jax.Problem([], "42")) == "42"
