@@ -109,6 +109,12 @@ def test_importing_the_package_loads_nothing():
     assert not {"jax", "numpy"} & set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
 
 
+def test_the_trainer_loads_no_other_framework():
+    script = "import sys; from ripo_jax import Trainer; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "jax" in loaded and not {"torch", "tensorflow", "matplotlib"} & set(loaded)
+
+
 def test_examples_and_configs_use_only_public_names():
     public = {*ripo_jax.__all__, *IN_MODULES, "config_files", *(f"objectives.{name}" for name in objectives.__all__)}
     for file in [*EXAMPLES.glob("*.py"), *needs.ROOT.glob("configs/*.py")]:

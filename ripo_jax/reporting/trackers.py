@@ -1,17 +1,15 @@
 """Sends a run's numbers to TensorBoard and, if asked, to Weights & Biases."""
 
 import importlib.util
-import struct
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from etils import epath
-from tensorboardX.proto import event_pb2, summary_pb2
-from tensorboardX.record_writer import masked_crc32c
 
 from ripo_jax import storage
 from ripo_jax.core.errors import UserError
+from ripo_jax.reporting import events
 from ripo_jax.reporting.wandb_run import WandbRun
 
 
@@ -44,25 +42,15 @@ class Trackers:
     def __init__(self, run: epath.Path, step: int, wandb: WandbRun | None = None) -> None:
         (run / "tensorboard").mkdir(exist_ok=True)
         self._file = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
-        # The start event has TensorBoard forget the later steps of an earlier launch.
-        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         # In one write, since a bucket allows an object one a second.
-        storage.append(self._file, _record(file_version="brain.Event:2") + _record(step=step + 1, session_log=start))
+        storage.append(self._file, events.header() + events.start(step + 1))
         self._wandb = wandb
 
     def log(self, step: int, scalars: Mapping[str, float]) -> None:
-        values = [summary_pb2.Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-        storage.append(self._file, _record(step=step, summary=summary_pb2.Summary(value=values)))
+        storage.append(self._file, events.scalars(step, scalars))
         if self._wandb:
             self._wandb.log({"step": step, **scalars})
 
     def close(self) -> None:
         if self._wandb:
             self._wandb.close()
-
-
-def _record(**fields: Any) -> bytes:
-    """One TFRecord, to write at once. tensorboardX's own writer queues events, which a kill would lose."""
-    event = event_pb2.Event(wall_time=time.time(), **fields).SerializeToString()
-    parts = (struct.pack("<Q", len(event)), event)
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

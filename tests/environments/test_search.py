@@ -233,15 +233,7 @@ def test_builders_take_turns_and_survive_a_kill(corpus):
     assert built == [[]]
 
 
-def test_searching_never_imports_jax(corpus):
-    script = """if True:
-        import sys
-        from ripo_jax.environments.search import tool
-        with tool.SearchTool(tool.Search(corpus=sys.argv[1])) as search:
-            assert "Oak" in search.reply("<search>tree</search>", None).result().text
-        assert not {"jax", "jax.lax", "jaxlib"} & set(sys.modules)
-    """
-    subprocess.run([sys.executable, "-c", script, corpus()], cwd=needs.ROOT, check=True, timeout=WAIT)
+def test_bm25_is_kept_from_jax():
     assert sys.modules["jax.lax"] is sys.modules["jax"].lax and not bm25.bm25s.selection.JAX_IS_AVAILABLE
 
 

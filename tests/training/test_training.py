@@ -86,6 +86,7 @@ def test_each_declared_shape_compiles_once(objective, resumed, settings, tmp_pat
         loop.train(settings(objective, steps=1, **changes), tmp_path / "run")
     log = RunFolder.log
     monkeypatch.setattr(RunFolder, "log", lambda *args: (log(*args), logging.warning("Stepped")))
+    jax.clear_caches()
     with jax.log_compiles():
         loop.train(settings(objective, steps=12, **changes), tmp_path / "run")
 
