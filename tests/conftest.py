@@ -5,6 +5,7 @@ import pathlib
 
 # Before JAX or the Hub's client is imported. Tests reach no network, and processes that they start inherit this.
 os.environ.update(JAX_NUM_CPU_DEVICES="4", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of those processes would compile the package anew
 
 import hypothesis
 import jax

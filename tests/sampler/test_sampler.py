@@ -21,6 +21,7 @@ SIZES = Sizes(tensor=1, slots=20, pages=400, page_size=4, max_tokens=70, prefill
 # Of one token, of whole pages and of partial ones; the third has the stop id inside it.
 PROMPTS = [[0], [0, 3, 4, 5, 6], [0, 7, tiny.EOS, 8, 9, 10, 11], [0, *range(3, 19), *range(3, 16)], [0, 3, 4, 5]]
 LIMIT = 40
+# With 20 slots the batch shrinks through three sizes. With 8 or fewer there is one program to compile.
 
 
 @functools.cache
@@ -52,11 +53,11 @@ def model(model_dir):
 @pytest.mark.parametrize("change", [{}, {"temperature": 0.6}, {"temperature": 1.3}, {"top_p": 0.7, "top_k": 6}])
 def test_log_probs_are_those_of_an_uncached_pass(model, change):
     sampling = dataclasses.replace(SAMPLING, **change)
-    assert_scored_as_by_the_twin(model, generate(model, sampling=sampling), sampling.temperature)
+    assert_scored_as_by_the_twin(model, generate(model, sampling=sampling, slots=8), sampling.temperature)
 
 
 def test_bfloat16_is_close(model):
-    assert_scored_as_by_the_twin(model, generate(model, dtype=jnp.bfloat16), tolerance=0.1)
+    assert_scored_as_by_the_twin(model, generate(model, dtype=jnp.bfloat16, slots=8), tolerance=0.1)
 
 
 def test_any_stop_id_ends_an_answer_and_spare_ids_are_never_drawn(model):
@@ -71,10 +72,10 @@ def test_any_stop_id_ends_an_answer_and_spare_ids_are_never_drawn(model):
     "change",
     [
         {"slots": 3, "horizon": 1},
-        {"page_size": 16, "horizon": 64},
+        {"page_size": 16, "horizon": 64, "slots": 8},
         {"mesh": (1, 2, 2), "slots": 3},
         {"mesh": (1, 2, 2), "slots": 6, "tensor": 2, "unrolled": True},
-        {"mesh": (1, 4, 1), "tensor": 4},  # more devices than key/value heads
+        {"mesh": (1, 4, 1), "tensor": 4, "slots": 8},  # more devices than key/value heads
     ],
     ids=str,
 )
