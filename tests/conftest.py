@@ -1,7 +1,6 @@
 import gc
 import importlib.metadata
 import os
-import pathlib
 
 # Before JAX or the Hub's client is imported. Tests reach no network, and processes that they start inherit this.
 os.environ.update(JAX_NUM_CPU_DEVICES="4", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -12,6 +11,11 @@ import jax
 import pytest
 import tiny
 
+from ripo_jax.cluster import mappings
+from ripo_jax.planning import layout
+from ripo_jax.sampler import sampler
+
+gc.set_threshold(50_000)  # JAX's caches are millions of objects, which each full collection visits
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -34,11 +38,9 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """Many tests compile the same tiny programs, so all workers share them. One read half written is made anew."""
-    own = tmp_path_factory.getbasetemp()
-    of_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-    folder = os.environ.get("TEST_COMPILATION_CACHE") or str(of_all_workers / "xla")
+def compilation_cache(pytestconfig):
+    """All workers, and later runs, share the compiled programs. One that is read half written is made anew."""
+    folder = os.environ.get("TEST_COMPILATION_CACHE") or str(pytestconfig.rootpath / ".pytest_cache/d/xla")
     os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -46,10 +48,14 @@ def compilation_cache(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def room_for_programs():
-    """Each compiled program holds memory mappings. Linux allows a process 65,530, and XLA crashes beyond that."""
-    if (maps := pathlib.Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 25_000:
-        jax.clear_caches()
-        gc.collect()
+    mappings.make_room()
+
+
+@pytest.fixture
+def own_programs(monkeypatch):
+    """Each Trainer traces its sampler and its passes anew, whatever ran before."""
+    monkeypatch.setattr(sampler, "_per_replica", sampler._per_replica.__wrapped__)
+    monkeypatch.setattr(layout, "policy_passes", layout.policy_passes.__wrapped__)
 
 
 @pytest.fixture(scope="session")

@@ -61,8 +61,15 @@ class Group:
         numbers = [math.nan if reward is None else float(reward) for reward in rewards]
         if len(numbers) != len(self.episodes) or any(map(math.isinf, numbers)):
             raise UserError(f"rescored needs {len(self.episodes)} finite rewards, one for each episode, not {numbers}.")
-        episodes = []
-        for episode, reward in zip(self.episodes, numbers, strict=True):
-            status: Status = "left_out" if math.isnan(reward) else "graded"
-            episodes.append(dataclasses.replace(episode, reward=reward, status=status, detail="", right=None))
-        return dataclasses.replace(self, episodes=episodes)
+        return dataclasses.replace(self, episodes=list(map(_rescored, self.episodes, numbers)))
+
+
+def _rescored(episode: Episode, reward: float) -> Episode:
+    """One that the reward could not grade keeps its status, unless it is now given more than a wrong answer's score."""
+    status = episode.status
+    if math.isnan(reward):
+        status = "outage" if status == "outage" else "left_out"
+    elif math.isnan(episode.reward) or reward > episode.reward:
+        status = "graded"
+    detail = episode.detail if status == episode.status else ""
+    return dataclasses.replace(episode, reward=reward, status=status, detail=detail, right=None)

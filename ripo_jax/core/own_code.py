@@ -60,9 +60,9 @@ def not_at_hand(key: str, name: str) -> UserError:
     part = PARTS[key]
     function = name.removeprefix(_GIVEN)
     return UserError(
-        f"This run's {part}, {function}, was passed to ripo_jax.Trainer as a function, so the config only names it.\n"
+        f"This run's {part} was passed to ripo_jax.Trainer as a function, so the config only names it.\n"
         f"Go on from Python, with ripo_jax.Trainer(config, {part}=..., workdir=...). "
-        f"For the command line, put the function in a file and name it as FILE.py:{function}."
+        f"For the command line, put the function in a file and add --config.{key}=FILE.py:{function}."
     )
 
 

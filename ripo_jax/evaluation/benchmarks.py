@@ -10,6 +10,7 @@ from typing import Any
 from ripo_jax.core.errors import UserError
 from ripo_jax.planning.placed_model import PlacedModel
 from ripo_jax.tasks.prompts import PromptReader, Prompts
+from ripo_jax.tasks.sources import GIVEN
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +56,8 @@ class Benchmarks:
         shared = {source.name: len(source.shared_with(training)) for source in self.sources}
         for name, count in shared.items():
             if count:
-                _log.warning("%d problems of %s are in %s too. `data` shows them.", count, name, training.name)
+                hint = "" if GIVEN in name + training.name else " `data` shows them."
+                _log.warning("%d problems of %s are in %s too.%s", count, name, training.name, hint)
         return shared
 
     def file(self, source: Prompts, step: int, judged_by: Mapping[str, Any] | None = None) -> str:

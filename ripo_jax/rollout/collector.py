@@ -61,16 +61,26 @@ class Collector:
 
     def accept(self, groups: Sequence[Group]) -> list[Group]:
         """The groups that the step trains on. Any that it did not draw itself are marked as an earlier policy's."""
-        given = {group.id: group for group in groups}
-        own = {group.id for group in self.drawn}
-        accepted = [group if group.id in own else carrying.older(group) for group in groups]
-        self.drawn = [given.get(group.id, group) for group in self.drawn] or accepted  # they may have been rescored
-        return accepted
+        drawn_ids = {group.id for group in self.drawn}
+        return [group if group.id in drawn_ids else carrying.older(group) for group in groups]
 
-    def metrics(self) -> dict[str, float]:
-        """Over all that was drawn, so that neither dynamic sampling nor a filter biases them."""
-        mixed = sum(map(self._is_mixed, self.drawn))
-        return summary.metrics(self._config, self.drawn, mixed, self._rounds)
+    def metrics(self, accepted: Sequence[Group]) -> dict[str, float]:
+        """Over all that was drawn, so that neither dynamic sampling nor a filter biases them.
+
+        Once any group has new rewards, those of the groups that were left aside may be on another scale. Then the
+        reward's own metrics are over the `accepted` groups alone.
+        """
+        shown = self.shown(accepted)
+        first = summary.all_rewards(self.drawn or accepted)
+        is_rescored = not np.array_equal(summary.all_rewards(shown), first, equal_nan=True)
+        mixed = sum(map(self._is_mixed, shown))
+        of_rewards = summary.of_rewards(accepted if is_rescored else shown)
+        return of_rewards | summary.of_episodes(self._config, shown, mixed, self._rounds)
+
+    def shown(self, accepted: Sequence[Group]) -> list[Group]:
+        """All that was drawn, with the changes that were made to it. If nothing was, the `accepted` groups."""
+        by_id = {group.id: group for group in accepted}
+        return [by_id.get(group.id, group) for group in self.drawn] or list(accepted)
 
     def after_update(self) -> Progress:
         carried = tuple(map(carrying.older, self._progress.carried))

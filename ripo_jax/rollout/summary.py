@@ -19,22 +19,27 @@ def grade_of(episode: Episode) -> Grade:
     return Grade(episode.reward, episode.status, episode.detail)
 
 
+def all_rewards(groups: Sequence[Group]) -> np.ndarray:
+    return np.concatenate([group.rewards for group in groups])
+
+
 def counted_rewards(groups: Sequence[Group]) -> np.ndarray:
     """The rewards of the episodes that are not left out."""
-    rewards = np.concatenate([group.rewards for group in groups])
+    rewards = all_rewards(groups)
     return rewards[np.isfinite(rewards)]
 
 
-def metrics(config: Config, groups: Sequence[Group], mixed: int, rounds: int) -> dict[str, float]:
-    """The part of a line of `metrics.jsonl` that comes from sampling. `mixed` counts groups."""
+def of_rewards(groups: Sequence[Group]) -> dict[str, float]:
+    rewards = counted_rewards(groups).tolist() or [math.nan]
+    return {"reward": float(np.mean(rewards)), "reward_min": min(rewards), "reward_max": max(rewards)}
+
+
+def of_episodes(config: Config, groups: Sequence[Group], mixed: int, rounds: int) -> dict[str, float]:
+    """The other metrics that come from sampling. `mixed` counts groups."""
     episodes = [episode for group in groups for episode in group.episodes]
     lengths = [episode.length for episode in episodes]
     statuses = collections.Counter(episode.status for episode in episodes)
-    rewards = counted_rewards(groups).tolist() or [math.nan]
     found = {
-        "reward": float(np.mean(rewards)),
-        "reward_min": min(rewards),
-        "reward_max": max(rewards),
         "entropy": sum(float(episode.entropy[episode.mask].sum()) for episode in episodes) / sum(lengths),
         "length_mean": sum(lengths) / len(episodes),
         "length_min": min(lengths),

@@ -1,1 +1,1 @@
-"""The training loop, the update and what a run stores."""
+"""The `Trainer`, what a run stores, and the jobs that start from a run: evaluating, sampling, export and sweeps."""

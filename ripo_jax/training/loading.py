@@ -9,11 +9,14 @@ from etils import epath
 from ripo_jax.cluster import hosts
 from ripo_jax.learner.learner import Learner, LearnerState
 from ripo_jax.learner.optimizer import Trainable
-from ripo_jax.models import weights
+from ripo_jax.models import identity, weights
 from ripo_jax.models.transformer import Transformer, Weights
 from ripo_jax.planning.placed_model import PlacedModel
+from ripo_jax.rollout.progress import Progress
+from ripo_jax.tasks.prompts import Prompts
 from ripo_jax.training import checkpoints
 from ripo_jax.training.checkpoints import Checkpoint
+from ripo_jax.training.workdir import Workdir
 
 
 def for_sampling(model: PlacedModel, run: epath.Path, step: int) -> Transformer:
@@ -31,7 +34,26 @@ def for_sampling(model: PlacedModel, run: epath.Path, step: int) -> Transformer:
     return Transformer(arch, weights.fresh(arch, model.mesh, jax.random.key(0)) | named)
 
 
-def for_training(model: PlacedModel, learner: Learner, saved: Checkpoint | None, objective_state: Any) -> LearnerState:
+def start(workdir: Workdir, model: PlacedModel, learner: Learner, prompts: Prompts) -> tuple[LearnerState, Progress]:
+    """Begins the run in `workdir`, and loads what it starts from. Every host calls it."""
+    objective = learner.gradient.objective
+    with hosts.together():
+        saved = workdir.checkpoint()
+        if not saved or model.arch.lora_rank or objective.needs_reference:
+            weights.verify(model.files, model.arch)  # one host's download may fail
+        contents = workdir.record.get("model_contents") or identity.contents(model.files)
+    hosts.agree({f"the model's {part}": value for part, value in contents.items()})
+    workdir.begin(contents)
+
+    initial = jax.device_get(objective.initial_state(len(prompts)))
+    if not saved:
+        return _for_training(model, learner, None, initial), Progress()
+    progress = workdir.progress(saved, prompts)
+    state = _for_training(model, learner, saved, workdir.objective_state(saved, initial))
+    return state._replace(bad_updates=workdir.bad_updates(saved)), progress
+
+
+def _for_training(model: PlacedModel, learner: Learner, saved: Checkpoint | None, objective_state: Any) -> LearnerState:
     """The state from a checkpoint; without one, or for what it lacks, from the model's own weights.
 
     The reference policy is always the model of `model.path`. With LoRA it is the frozen weights themselves.

@@ -35,6 +35,10 @@ _IN_MEMORY_GB = 2  # of each item while it is saved, or one array if that is lar
 logging.getLogger("absl").addFilter(lambda record: not str(record.msg).startswith("No prioritized params"))
 
 
+class SaveFailed(UserError):
+    """The step has no checkpoint. `save` may be called for it again."""
+
+
 class Saver:
     """Writes and deletes checkpoints. Every host makes the same calls, under the run's lock."""
 
@@ -52,6 +56,8 @@ class Saver:
         self._is_kept = is_kept
         self._confirm = confirm
         self.latest = self._recover()  # 0 if there is none
+        self._complete = self.latest  # `latest` may be a save that is still under way
+        self._has_leftovers = False  # of a save that failed
         self._saved_at = time.monotonic()
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         types = ocp.type_handlers.create_type_handler_registry(
@@ -81,8 +87,16 @@ class Saver:
         if progress.step <= self.latest:
             return
         self.wait()
+        if self._has_leftovers:
+            hosts.on_leader(self._clear)()
+            self._has_leftovers = False
         self.latest = progress.step
         self._saved_at = time.monotonic()
+        with self._undone_if_it_fails():
+            self._start(state, progress)
+        self._pending = self._background.submit(self._finish)
+
+    def _start(self, state: LearnerState, progress: Progress) -> None:
         hosts.on_leader(self._note)(progress.step)
         entries, arrays = stored_groups.to_stored(progress.carried)
         trees = _by_name(state) | ({"carried": arrays} if arrays else {})
@@ -101,12 +115,24 @@ class Saver:
         items |= {name: ocp.args.JsonSave(document) for name, document in documents.items()}
         with self._explained():
             self._writer.save(self._folder / str(progress.step), args=ocp.args.Composite(**items))
-        self._pending = self._background.submit(self._finish)
 
     def wait(self) -> None:
         """Returns once the last save is complete."""
-        with self._explained():
+        with self._undone_if_it_fails(), self._explained():
             self._pending.result()
+        self._complete = self.latest
+
+    @contextlib.contextmanager
+    def _undone_if_it_fails(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.latest = self._complete
+            self._has_leftovers = True
+            self._pending = self._background.submit(lambda: None)
+            failure = SaveFailed(*error.args)
+            vars(failure).update(vars(error))  # such as that all hosts have it
+            raise failure from error
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 from etils import epath
 
 from ripo_jax import config as configs
@@ -85,8 +84,7 @@ def run(
         except UserError as error:
             _log.error("%s, seed %d, failed: %s", job.label, config.seed, error)
             failure = (Stuck if isinstance(error, Stuck) else UserError)(str(error))  # a traceback holds the weights
-        jax.clear_caches()  # compiled programs hold memory mappings, of which Linux allows a process 65,530
-        gc.collect()
+        gc.collect()  # so that the next run has the devices' memory
         yield job, failure
 
 

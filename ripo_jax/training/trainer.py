@@ -15,12 +15,13 @@ import ml_collections
 import numpy as np
 
 from ripo_jax import storage
-from ripo_jax.cluster import allocator, hosts
+from ripo_jax.cluster import allocator, hosts, mappings
 from ripo_jax.config import Config
 from ripo_jax.core.episodes import Group
 from ripo_jax.core.errors import Stopped, UserError
 from ripo_jax.core.problem import Problem
 from ripo_jax.core.stopping import Stop
+from ripo_jax.core.stopwatch import Stopwatch
 from ripo_jax.environments import environment
 from ripo_jax.evaluation.benchmarks import Benchmarks
 from ripo_jax.evaluation.evaluator import Evaluator
@@ -42,6 +43,7 @@ from ripo_jax.training import checks, export, facts, loading
 from ripo_jax.training.given import Given, Rows
 from ripo_jax.training.policy import Policy
 from ripo_jax.training.progress_display import ProgressDisplay
+from ripo_jax.training.saving import SaveFailed
 from ripo_jax.training.workdir import NoWorkdir, Row, Workdir
 
 _log = logging.getLogger(__name__)
@@ -75,6 +77,7 @@ class Trainer:
         hosts.agree(self.config.flat() | {"--from": branch, "--accept-changes": accept_changes})
         self._workdir = self._claim(workdir, branch, accept_changes)
         self._stop = Stop()
+        mappings.make_room()
         with contextlib.ExitStack() as stack:
             with hosts.together():
                 self._environment = stack.enter_context(environment.opened(self.config, reward, tool))
@@ -82,6 +85,9 @@ class Trainer:
             stack.enter_context(self._workdir.opened(found, reread))
             self._build()
             self.metrics = self._workdir.metrics()  # a row for each finished step
+            self.evaluations = self._evaluator.results()  # the lines of eval.jsonl that have the config's settings
+            if eval is not None:
+                _ = self._evaluator_on_request  # so that a fault in these rows shows now
             self._release = weakref.finalize(self, stack.pop_all().close)
 
         self._progress = Progress(self._workdir.first_step)
@@ -99,23 +105,28 @@ class Trainer:
     def run(self) -> list[Row]:
         """Trains up to `steps`, evaluating and saving as the config says. Returns the metrics of every step."""
         self._require_open()
+        self._collector = None  # groups that were sampled only to be looked at are no part of the run
         first = self.steps_done
         caught_up = self._evaluator.catch_up(first)
         if first >= self.config.steps and not self._evaluator.missing(first) and not self._is_loaded:
             _log.info("%s has finished %d steps already. Raise steps to extend it.", self._workdir.path, first)
+            self.evaluations = self._evaluator.results()
         else:
             with self._working(), ProgressDisplay(first, self.config.steps) as display:
                 self._workdir.log_evaluation(first, [row for row in caught_up if row["step"] == first])
-                self._save_if_due()
                 self._evaluate_if_due()
                 for _ in range(first, self.config.steps):
                     groups = self.sample()
-                    metrics = self._update_and_log(groups)
+                    metrics = self.update(groups)  # which logs the step, and saves it if that is due
                     display.show(metrics)
-                    self._save_if_due()
                     self._evaluate_if_due()
+                self._save()
         self._workdir.end_run(has_begun=self._is_loaded)
         return list(self.metrics)
+
+    def step(self) -> Row:
+        """Samples, and trains on all that it drew."""
+        return self.update(self.sample())
 
     def sample(self) -> list[Group]:
         """The next `rollout.prompts` problems, each with `rollout.group_size` graded episodes."""
@@ -126,45 +137,52 @@ class Trainer:
         """Trains on these groups as one step, and returns its line of `metrics.jsonl`."""
         groups = checks.groups(groups, self.layout, len(self.prompts))
         with self._working():
-            metrics = self._update_and_log(groups)
-            self._save_if_due()
+            self.layout.objective.check_rewards(summary.counted_rewards(groups))
+            collector = self._step_under_way()
+            groups = collector.accept(groups)
+            state, of_update = self._learn(groups, collector.watch)
+            metrics = self._log_step(collector, groups, of_update)
+
+            # Only a step that has been logged counts, so that no checkpoint is ever ahead of the metrics.
+            self._state = state
+            self._progress = collector.after_update()
+            self._collector = None
+            if self.steps_done == self.config.steps or self._workdir.is_save_due(self.steps_done):
+                self._save()
             return metrics
 
-    def step(self) -> Row:
-        return self.update(self.sample())
-
-    def _update_and_log(self, groups: list[Group]) -> Row:
-        self.layout.objective.check_rewards(summary.counted_rewards(groups))
-        collector = self._step_under_way()
-        groups = collector.accept(groups)
-        step = self.steps_done + 1
-        with collector.watch("saving"):  # a save reads the state while sampling goes on, and the update consumes it
+    def _learn(self, groups: list[Group], watch: Stopwatch) -> tuple[LearnerState, Row]:
+        """It takes `_state` away, since the optimizer writes the new weights over the old."""
+        with watch("saving"):  # a save reads the state while sampling goes on
             self._workdir.wait()
-
-        state = self.state
+        step = self.steps_done + 1
+        before = self.state
         self._state = None
-        with collector.watch("update"):  # a request to stop waits for it
-            state, of_update = self.learner.update(state, groups, self._keys(step)[1], step)
-            self._trimmer.after_step()
+        try:
+            with watch("update"):  # a request to stop waits for it
+                result = self.learner.update(before, groups, self._keys(step)[1], step)
+                self._trimmer.after_step()
+        except BaseException:
+            if not any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(before)):
+                self._state = before  # it failed before the optimizer's first step
+            raise
+        return result
 
-        metrics = merged({"step": step, **collector.metrics(), **collector.watch.metrics()}, of_update)
-        metrics = json.loads(records.as_lines([metrics]))  # as the file has it, where NaN is null
+    def _log_step(self, collector: Collector, groups: list[Group], of_update: Row) -> Row:
+        ours = {"step": self.steps_done + 1, **collector.metrics(groups), **collector.watch.metrics()}
+        metrics = json.loads(records.as_lines([merged(ours, of_update)]))  # as the file has it, where NaN is null
         share = self.config.log.rollout_share
-        self._workdir.log(metrics, summary.rollout_rows(collector.drawn, groups, share, self.model.tokenizer))
-
-        # Only a step that has been logged counts, so that no checkpoint is ever ahead of the metrics.
-        self._state = state
-        self._progress = collector.after_update()
-        self._collector = None
+        self._workdir.log(metrics, summary.rollout_rows(collector.shown(groups), groups, share, self.model.tokenizer))
         self.metrics.append(metrics)
-        self._warn_if_stalled()
+
+        stalled = stalls.last_steps(self.metrics)
+        if stalls.is_time_to_say(len(stalled), len(self.metrics)):
+            where = self._workdir.path / "rollouts" if self._workdir.is_kept else "what sample() returns"
+            _log.warning("%s See %s.", stalls.explained(stalled), where)
         return metrics
 
-    def _save_if_due(self) -> None:
-        step = self.steps_done
-        is_last = step == self.config.steps
-        if is_last or self._evaluator.is_due(step, is_last) or self._workdir.is_save_due(step):
-            self._workdir.save(self.state, self._progress)
+    def _save(self) -> None:
+        self._workdir.save(self.state, self._progress)
 
     def _evaluate_if_due(self) -> None:
         if self._evaluator.is_due(self.steps_done, last=self.steps_done >= self.config.steps):
@@ -172,9 +190,10 @@ class Trainer:
 
     def _evaluate(self, evaluator: Evaluator) -> None:
         step = self.steps_done
-        self._workdir.save(self.state, self._progress)  # so that every result has its checkpoint
+        self._save()  # so that every result has its checkpoint
         self._workdir.log_evaluation(step, evaluator.evaluate(self.state.policy.model, step))
         evaluator.catch_up(step)
+        self.evaluations = evaluator.results()
 
     def _step_under_way(self) -> Collector:
         if not self._collector:
@@ -187,23 +206,11 @@ class Trainer:
         """For the step's sampling, and for its update."""
         return jax.random.split(jax.random.fold_in(jax.random.key(self.config.seed), step))
 
-    def _warn_if_stalled(self) -> None:
-        stalled = stalls.last_steps(self.metrics)
-        if stalls.is_time_to_say(len(stalled), len(self.metrics)):
-            where = "what sample() returns" if isinstance(self._workdir, NoWorkdir) else self._workdir.path / "rollouts"
-            _log.warning("%s See %s.", stalls.explained(stalled), where)
-
     # Using the model as it is now
 
     @property
     def steps_done(self) -> int:
         return self._progress.step
-
-    @property
-    def evaluations(self) -> list[Row]:
-        """The lines of `eval.jsonl` so far that have the config's settings, by step."""
-        self._require_open()
-        return self._evaluator_on_request.results() if self.config.task.eval_sources else []
 
     def evaluate(self) -> list[Row]:
         """A line of `eval.jsonl` for each source of `task.eval`."""
@@ -213,7 +220,7 @@ class Trainer:
         evaluator = self._evaluator_on_request
         with self._working():
             self._evaluate(evaluator)
-            return evaluator.results(self.steps_done)
+            return [row for row in self.evaluations if row["step"] == self.steps_done]
 
     def generate(
         self,
@@ -241,17 +248,18 @@ class Trainer:
         """Writes the model as a Hugging Face folder."""
         if jax.process_count() == 1:
             named = self.state.policy.model.weights
-            export.write(out, self.config, self.model.files, lambda name: np.asarray(named[name]), dtype)
+            # From a copy, since an array keeps whatever has been fetched from it for as long as it lives.
+            export.write(out, self.config, self.model.files, lambda name: np.asarray(named[name].copy()), dtype)
         else:  # no host holds a whole weight, so the first reads them from a checkpoint
             self.save()
             hosts.on_leader(export.export)(self._workdir.path, out, self.steps_done, dtype, self.config.model.path)
 
     def save(self) -> None:
         """Writes a checkpoint of the last finished step."""
-        if isinstance(self._workdir, NoWorkdir):
+        if not self._workdir.is_kept:
             raise UserError("This needs a checkpoint, and the Trainer has no workdir to write one to.")
         with self._working():
-            self._workdir.save(self.state, self._progress)
+            self._save()
 
     # Building, loading and closing
 
@@ -317,37 +325,18 @@ class Trainer:
     @property
     def state(self) -> LearnerState:
         """The weights and the optimizer's state. An update consumes them."""
-        self._require_open()
-        if not self._is_loaded:
-            self._load()
+        self._load()
         if self._state is None:
-            raise UserError(
-                "This Trainer's last update did not finish, and its weights are gone. Make a new one, which goes on "
-                "from the last checkpoint in its workdir."
-            )
+            way_on = "goes on from the last checkpoint" if self._workdir.is_kept else "starts anew"
+            raise UserError(f"This Trainer's last update did not finish, and its weights are gone. A new one {way_on}.")
         return self._state
 
     def _load(self) -> None:
-        workdir = self._workdir
-        model = self.model
-        objective = self.layout.objective
-        with hosts.together():
-            saved = workdir.checkpoint()
-            if not saved or model.arch.lora_rank or objective.needs_reference:
-                weights.verify(model.files, model.arch)  # one host's download may fail
-            contents = workdir.record.get("model_contents") or identity.contents(model.files)
-        hosts.agree({f"the model's {part}": value for part, value in contents.items()})
-        workdir.begin(contents)
-
-        initial = jax.device_get(objective.initial_state(len(self.prompts)))
-        if saved:
-            self._progress = workdir.progress(saved, self.prompts)
-            state = loading.for_training(model, self.learner, saved, workdir.objective_state(saved, initial))
-            self._state = state._replace(bad_updates=workdir.bad_updates(saved))
-        else:
-            self._state = loading.for_training(model, self.learner, None, initial)
-        self._is_loaded = True
-        workdir.save(self._state, self._progress)  # so that a branch no longer needs its parent
+        self._require_open()
+        if not self._is_loaded:
+            self._state, self._progress = loading.start(self._workdir, self.model, self.learner, self.prompts)
+            self._is_loaded = True
+            self._save()  # so that a branch no longer needs its parent
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -355,7 +344,7 @@ class Trainer:
         if self._is_working:
             yield
             return
-        _ = self.state  # while the weights load there is nothing to save, so a signal need not wait
+        self._load()  # while the weights load there is nothing to save, so a signal need not wait
         self._is_working = True
         self._has_failed = True
         try:
@@ -373,9 +362,9 @@ class Trainer:
     def _saving_if_stopped(self) -> Iterator[None]:
         try:
             yield
-        except (UserError, Stopped):
-            if self._state:
-                self._workdir.save(self._state, self._progress)
+        except (UserError, Stopped) as error:
+            if self._state and not isinstance(error, SaveFailed):
+                self._save()
                 self._workdir.wait()
             raise
 
@@ -387,7 +376,7 @@ class Trainer:
         """Saves the last finished step, ends the workers, and frees the folder and the devices' memory."""
         try:
             if self._state:
-                self._workdir.save(self._state, self._progress)
+                self._save()
         finally:
             self._state = None
             self._release()

@@ -30,6 +30,8 @@ class Workdir:
     Creating one only reads. `opened` locks the folder, and `begin` first writes to it.
     """
 
+    is_kept = True
+
     def __init__(self, path: str | os.PathLike[str], config: Config, branch: str | None, accept_changes: bool) -> None:
         self._config = config
         self._accept_changes = accept_changes
@@ -54,14 +56,17 @@ class Workdir:
         with self._folder as folder:
             folder.check(facts, self._accept_changes, reread)
             facts["kept_steps"] = folder.kept_steps()
-            with Saver(self.path, self._config.checkpoint, self._is_kept, folder.confirm) as self._saver:
+            with Saver(self.path, self._config.checkpoint, self._outlives_keep, folder.confirm) as self._saver:
                 lost = []
                 if self._saver.latest:
                     self._parent = None
                     lost = folder.restore_metrics(self._saver.latest, self._accept_changes)
                 self.first_step = self._parent.checkpoint.step if self._parent else self._saver.latest
                 facts["changes"] = changes.up_to(self.first_step, self.record, facts, reread) + lost
+                self._logged = self.first_step
                 yield
+                if self._logged > max(self._saver.latest, self.first_step):
+                    _log.warning("%s has no checkpoint of step %d, its last.", self.path, self._logged)
 
     def metrics(self) -> list[Row]:
         """Of the steps that are done. A kill may have left later ones in the file."""
@@ -103,6 +108,7 @@ class Workdir:
 
     def log(self, metrics: Row, rollouts: list[Row]) -> None:
         self._folder.log(metrics, rollouts)
+        self._logged = metrics["step"]
 
     def log_evaluation(self, step: int, rows: Sequence[Row]) -> None:
         self._folder.log_evaluation(step, rows)
@@ -127,7 +133,7 @@ class Workdir:
         if self._config.log.report:
             self._folder.write_report()
 
-    def _is_kept(self, step: int) -> bool:
+    def _outlives_keep(self, step: int) -> bool:
         return step in self._facts["kept_steps"] or any(step % period == 0 for period in self._folder.milestones)
 
     def _has_changed(self, *parts: str) -> bool:
@@ -137,6 +143,8 @@ class Workdir:
 
 class NoWorkdir(Workdir):
     """Stands in where a `Trainer` has no folder. Evaluation's samples go to a temporary one."""
+
+    is_kept = False
 
     def __init__(self) -> None:
         self._parent = None

@@ -15,6 +15,11 @@ from ripo_jax.core.errors import UserError
 from ripo_jax.models import weights
 
 
+def small(model_dir):
+    """Flags for the tiny model, and for a source that is quick to read."""
+    return f"--config.model.path={model_dir}", "--config.task.train=arithmetic_test"
+
+
 @pytest.mark.slow
 def test_the_maths_recipe_trains_and_resumes_from_the_command_line(model_dir, tmp_path):
     (tmp_path / "sums.jsonl").write_text('{"prompt": "1+1", "answer": 2}\n')
@@ -79,7 +84,7 @@ def test_a_mistake_is_explained_before_weights_load(argument, message, model_dir
     monkeypatch.chdir(tmp_path)
     monkeypatch.delattr(weights, "load")
     with pytest.raises(SystemExit, match=message) as stop:
-        cli.main(["--config=quickstart", f"--config.model.path={model_dir}", argument])
+        cli.main(["--config=quickstart", *small(model_dir), argument])
     assert len(str(stop.value).splitlines()) <= 3 and not list(tmp_path.iterdir())
 
 
@@ -102,13 +107,13 @@ def test_a_reward_with_other_arguments_shows_before_weights_load(arguments, mode
     monkeypatch.delattr(weights, "load")
     (tmp_path / "own.py").write_text(f"def f({arguments}, **kwargs):\n    return 1")
     with pytest.raises(SystemExit, match=rf"takes \({arguments}, kwargs\), but is called with \(response, problem\)"):
-        cli.main(["--config=quickstart", f"--config.model.path={model_dir}", "--config.task.reward=own.py:f"])
+        cli.main(["--config=quickstart", *small(model_dir), "--config.task.reward=own.py:f"])
 
 
 def test_a_model_that_cannot_fit_is_refused(model_dir, monkeypatch):
     monkeypatch.setattr(hardware, "_chip", lambda device: hardware.Chip("small", "gpu", 50_000))
     with pytest.raises(SystemExit, match="Use model.lora_rank, or more devices"):
-        cli.main(["--config=quickstart", f"--config.model.path={model_dir}"])
+        cli.main(["--config=quickstart", *small(model_dir)])
 
 
 @pytest.mark.parametrize(
@@ -131,7 +136,7 @@ def test_a_fault_in_an_own_objective_shows_before_weights_load(source, message, 
     monkeypatch.delattr(weights, "load")
     (tmp_path / "own.py").write_text(source)
     with pytest.raises(SystemExit, match=message):
-        cli.main(["--config=quickstart:own.py:f", f"--config.model.path={model_dir}"])
+        cli.main(["--config=quickstart:own.py:f", *small(model_dir)])
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_weights_on_permuted_devices_give_the_same_answers(model_dir, monkeypatc
 
 # The second host comes first, and its devices are swapped.
 PERMUTE = """
-from ripo_jax import device_order
+from ripo_jax.cluster import device_order
 device_order.ordered = lambda devices, fsdp, tensor: [devices[i] for i in (3, 2, 0, 1)]
 """
 

@@ -105,10 +105,11 @@ def passes(arch, mesh, compute):
     return policy_passes(arch, tiny.mesh(*mesh), compute, head.Distribution(tiny.VOCAB, TEMPERATURE))
 
 
-def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_truncated=False, **how):
+def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_truncated=False, grain=None, **how):
+    """Rows are multiples of `grain`. By default all have one length, so that one program serves them."""
     compute = Compute(**how)
     place = functools.partial(jax.device_put, device=weights.shardings(model.arch, tiny.mesh(*mesh)))
-    packer = Packer(mesh[0] * mesh[1], tokens, 14, LIMIT, compute.attention)
+    packer = Packer(mesh[0] * mesh[1], tokens, 14, LIMIT, dataclasses.replace(compute.attention, grain=grain or tokens))
     gradient = Gradient(objective, passes(model.arch, mesh, compute), packer)
     batch = to_batch(groups, LIMIT, mask_truncated)
     wanted = {k: x for k, x in extras(batch.old_logp).items() if k != "sampler_logp" or objective.tis_cap}
@@ -148,7 +149,7 @@ def test_each_kind_of_objective_gives_the_unsplit_gradient_on_four_devices(old, 
 def test_micro_batch_size_and_mesh_change_nothing(old, name, mesh, tokens):
     """At 4,400 the row is long enough for blockwise attention and rematerialisation."""
     objective, groups, model = objectives.make(name), sampled_by(old), shifted(old, 0.03)
-    grads, _ = accumulated(objective, model, old, groups, mesh, tokens)
+    grads, _ = accumulated(objective, model, old, groups, mesh, tokens, grain=16)
     assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
 
 
@@ -170,7 +171,7 @@ def test_a_call_for_each_layer_follows_a_model_with_other_stages(tmp_path, monke
     monkeypatch.setattr(transformer, "final_norm", lambda arch, scale, x: transformer.rms_norm(x, 1 + scale, 0.1))
     old = tiny.load(tiny.write_model(tmp_path, rms_norm_eps=0.0123))  # so that no other test shares its programs
     objective, groups, model = objectives.make("ripo"), sampled_by(old), shifted(old, 0.03)
-    grads, _ = accumulated(objective, model, old, groups, tokens=400, layerwise=True)
+    grads, _ = accumulated(objective, model, old, groups, tokens=96, layerwise=True)
     assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
 
 
@@ -243,7 +244,14 @@ def test_uniform_groups_are_skipped_and_the_gap_is_still_measured(old):
 
 def test_the_critic_starts_from_the_policy_and_gives_the_unsplit_gradient(old, model_dir):
     mesh, groups = tiny.mesh(1, 2, 2), sampled_by(old)
-    critic = Critic(old.arch, mesh, Compute(), Packer(2, 80, 14, LIMIT), config.Train(), 0.2)
+    critic = Critic(
+        old.arch,
+        mesh,
+        Compute(),
+        Packer(2, 80, 14, LIMIT, dataclasses.replace(backends.XLA, grain=80)),
+        config.Train(),
+        0.2,
+    )
     start = critic.from_policy(tiny.load(model_dir, mesh), jax.random.key(0))
     assert start.weights["gate"].addressable_shards[0].data.shape == (2, 32, 16)
     chex.assert_trees_all_equal(jax.device_get(start.stack()), jax.device_get(old.stack()))

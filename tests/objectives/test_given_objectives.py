@@ -84,7 +84,7 @@ def test_what_is_no_objective_is_refused():
             registry.section_of(given)
     with pytest.raises(UserError, match=r"takes \(logp, batch\)"):
         registry.section_of(lambda logp: logp.sum())
-    with pytest.raises(UserError, match="objective, f, was passed to ripo_jax.Trainer"):
+    with pytest.raises(UserError, match="objective was passed to ripo_jax.Trainer"):
         objectives.make("<python>:f")
 
 

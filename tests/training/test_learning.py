@@ -8,7 +8,7 @@ import tiny
 from ripo_jax import objectives
 from ripo_jax.training import loop
 
-QUICK = ("ripo", "disco", "grpo", "ppo")
+QUICK = ("ripo", "disco", "ppo")  # one for each way through the learner
 
 
 @pytest.mark.parametrize(

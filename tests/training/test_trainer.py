@@ -2,14 +2,17 @@
 
 import copy
 import dataclasses
+import errno
 import json
 import signal
+import sys
 import tempfile
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
 import tiny
@@ -17,7 +20,7 @@ import twins
 
 import ripo_jax
 from ripo_jax import Stopped, Trainer, UserError, cli, config, objectives
-from ripo_jax.cluster import allocator
+from ripo_jax.cluster import allocator, mappings
 from ripo_jax.learner.optimizer import Optimizer
 from ripo_jax.training import checkpoints
 
@@ -84,15 +87,13 @@ def test_run_without_a_workdir_evaluates_as_the_config_says(settings, tmp_path):
     with Trainer(settings(**keys), devices=ONE) as trainer:
         first = trainer.step()
         assert [row["step"] for row in trainer.run()] == [1, 2, 3] and trainer.run()[0] == first
-        assert [line["step"] for line in trainer.evaluations] == [2, 3]
+    assert [line["step"] for line in trainer.evaluations] == [2, 3]
 
 
-@pytest.mark.parametrize(
-    ("name", "keys"), [("disco", {}), ("ppo", {"model__lora_rank": 2, "objective__kl_coef": 0.1})], ids=str
-)
-def test_a_second_trainer_compiles_nothing_that_the_first_did(name, keys, settings, tmp_path, compiled):
+@pytest.mark.parametrize("name", ["disco", "ppo"])
+def test_a_second_trainer_compiles_nothing_that_the_first_did(name, settings, tmp_path, compiled):
     def use(folder, rate):
-        chosen = settings(name, train__learning_rate=rate, eval__samples=2, steps=1, **keys)
+        chosen = settings(name, train__learning_rate=rate, eval__samples=2, steps=1)
         rows = tiny.rows(tmp_path / "problems.jsonl")
         with Trainer(chosen, eval=rows, reward=modulo(2), workdir=tmp_path / folder, devices=ONE) as trainer:
             trainer.run()
@@ -181,12 +182,13 @@ def test_a_mistake_in_the_groups_costs_nothing(settings):
         ({"train": ["1+2"]}, "row 1"),
         ({"eval": {"prompt": "1+2", "answer": "3"}}, "must be a list of rows"),
         ({"eval": {"a,b": []}}, "without a comma"),
+        ({"eval": [7]}, "row 1"),
         ({"branch": "runs/first:1"}, "needs a workdir"),
     ],
 )
 def test_a_mistake_in_the_arguments_is_explained(arguments, message, settings):
     with pytest.raises(UserError, match=message):
-        Trainer(settings(), **arguments, devices=ONE)
+        Trainer(settings(eval__every=0), **arguments, devices=ONE)
 
 
 def test_what_needs_a_source_or_a_folder_says_so(trainer):
@@ -279,12 +281,58 @@ def test_after_ctrl_c_the_same_trainer_goes_on(trainer, monkeypatch):
     assert trainer.steps_done == 1 and trainer.step()["step"] == 2
 
 
-def test_after_an_update_that_failed_nothing_uses_or_saves_its_weights(settings, tmp_path, monkeypatch):
+def test_after_an_update_that_failed_nothing_uses_or_saves_its_weights(settings, tmp_path, monkeypatch, caplog):
+    apply = Optimizer.apply
     with Trainer(settings(), workdir=tmp_path / "run", devices=ONE) as trainer:
         trainer.step()
-        monkeypatch.setattr(Optimizer, "apply", lambda *_: 1 / 0)
+        monkeypatch.setattr(Optimizer, "apply", lambda *args: apply(*args) and 1 / 0)
         with pytest.raises(ZeroDivisionError):
             trainer.step()
         with pytest.raises(UserError, match="last update did not finish"):
             trainer.sample()
-    assert not checkpoints.steps(tmp_path / "run/checkpoints")
+    assert not checkpoints.steps(tmp_path / "run/checkpoints") and "no checkpoint of step 1" in caplog.text
+
+
+def test_an_update_that_fails_before_it_changes_a_weight_can_be_tried_again(trainer, settings, monkeypatch):
+    groups = trainer.sample()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Optimizer, "apply", lambda *_: 1 / 0)
+        trainer.update(groups)
+    with Trainer(settings(), devices=ONE) as twin:
+        twin.sample()  # only to look at, which changes nothing
+        assert tiny.timeless([trainer.update(groups), trainer.step()]) == tiny.timeless(twin.run())
+
+
+@pytest.mark.parametrize("stage", ["save", "finalize"])
+def test_a_save_that_failed_can_be_tried_again(stage, settings, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with Trainer(settings(), workdir=tmp_path / "run", devices=ONE) as trainer:
+        trainer.step()
+        with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
+            patch.setattr(
+                {"save": ocp.AsyncCheckpointer, "finalize": ocp.CompositeCheckpointHandler}[stage], stage, fail
+            )
+            trainer.save()
+        assert not checkpoints.steps(tmp_path / "run/checkpoints")
+        trainer.save()
+        chex.assert_trees_all_equal(weights_of(trainer).weights, tiny.stored(tmp_path / "run", 1))
+
+
+def test_a_penalty_keeps_the_count_of_failures_and_its_reward_is_on_one_scale(settings):
+    with Trainer(settings(reward="signed"), devices=ONE) as trainer:
+        drawn = trainer.sample()
+        row = trainer.update([group.rescored(group.rewards - 10) for group in drawn[2:]])
+    assert row["reward"] == np.mean([group.rewards for group in drawn[2:]]) - 10
+    failed = [[len(episode.response) % 4 == 3 for episode in group.episodes] for group in drawn]
+    assert row["grading_errors"] == np.sum(failed) and np.any(failed[2:])
+
+
+def test_programs_are_forgotten_before_they_use_up_the_memory_mappings(settings, monkeypatch):
+    cleared = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(mappings._PLENTY))
+    for plenty in (10**6, 10):
+        monkeypatch.setattr(mappings, "_PLENTY", plenty)
+        Trainer(settings(), devices=ONE).close()
+    assert cleared == ([10] if sys.platform == "linux" else [])

@@ -46,7 +46,7 @@ def test_what_a_run_stores(settings, model_dir, tmp_path):
         )
         assert row["grad_norm"] == pytest.approx(np.mean([update["grad_norm"] for update in row["updates"]]))
         phases = [value for key, value in row.items() if key.startswith("seconds_")]
-        assert min(phases) >= 0 and sum(phases) <= row["seconds"] and (row["step"] > 1 or row["seconds_compiling"] > 0)
+        assert min(phases) >= 0 and sum(phases) <= row["seconds"]
         assert row["logp_gap"] < 1e-4 and row["updates"][0]["kl"] < 1e-9 < row["updates"][1]["kl"]
 
     record = json.loads((run / "config.json").read_text())
@@ -80,15 +80,15 @@ def test_four_devices_give_the_answers_and_the_gradient_of_one(objective, settin
 @pytest.mark.parametrize(
     ("objective", "resumed"), [("disco", False), ("disco", True), pytest.param("ripo", True, marks=pytest.mark.slow)]
 )
-def test_each_declared_shape_compiles_once(objective, resumed, settings, tmp_path, caplog, monkeypatch):
+def test_each_declared_shape_compiles_once(objective, resumed, settings, tmp_path, caplog, monkeypatch, own_programs):
     changes = {"mesh__fsdp": 2, "mesh__tensor": 2, "rollout__tensor": 2}
     if resumed:
         loop.train(settings(objective, steps=1, **changes), tmp_path / "run")
     log = RunFolder.log
     monkeypatch.setattr(RunFolder, "log", lambda *args: (log(*args), logging.warning("Stepped")))
-    jax.clear_caches()
     with jax.log_compiles():
-        loop.train(settings(objective, steps=12, **changes), tmp_path / "run")
+        metrics = loop.train(settings(objective, steps=12, **changes), tmp_path / "run")
+    assert metrics[resumed]["seconds_compiling"] > 0
 
     lines = [line for line in caplog.messages if line.startswith(("Compiling", "Stepped"))]
     compiled = [line.partition(" Argument mapping")[0] for line in lines if line != "Stepped"]

@@ -144,5 +144,5 @@ def test_what_cannot_reach_a_worker_is_refused_at_once(part):
         create(lambda text, problem: lock.locked())
     with pytest.raises(UserError, match=f"The {part} must be a function, but is of type str"):
         create("math")
-    with pytest.raises(UserError, match=rf"run's {part}, f, was passed to ripo_jax.Trainer.*\n.*{part}=.*FILE.py:f"):
+    with pytest.raises(UserError, match=rf"run's {part} was passed to ripo_jax.Trainer.*\n.*{part}=.*FILE.py:f"):
         create(None)
