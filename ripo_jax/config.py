@@ -177,8 +177,9 @@ _OPERATIONAL = {
 
 
 class ObjectiveSection(ml_collections.ConfigDict):
-    """It holds every parameter of one objective, so another name would keep them, and another clip the widths.
+    """`config.objective` while it can still be changed.
 
+    It holds every parameter of one objective. So its name is fixed, and a new `clip` resets the widths to its own.
     A file's assignments and the command line's both go through it.
     """
 

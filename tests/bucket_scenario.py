@@ -26,7 +26,7 @@ from ripo_jax.training import export, loop
 PREPARE = """
 from orbax.checkpoint._src.path import gcs_utils
 gcs_utils._get_storage_control_client = lambda: None
-from ripo_jax import locks
+from ripo_jax.storage import locks
 import fsspec
 assert type(fsspec.filesystem("gcs")).__name__ == "ExtendedGcsFileSystem"  # the class that users get
 locks.LEASE_SECONDS = 2.0

@@ -31,6 +31,8 @@ class Chip:
 
 
 class Machines(NamedTuple):
+    """The kind of chip that a run has, and how many devices."""
+
     chip: Chip
     devices: int
     per_host: int

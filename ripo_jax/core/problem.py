@@ -23,6 +23,8 @@ Rows = Iterator[Row]
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
+    """A prompt, and what its answers are graded by."""
+
     messages: list[dict[str, Any]]  # each with a role and a content, which is None in a turn of only tool calls
     answer: str | list[str]  # the gold answer, alternatives of which any is right, or a program's tests as JSON
     answer_format: AnswerFormat = "boxed"

@@ -17,6 +17,8 @@ _NO_NUMBER = "the reward has given no number yet, not even to an empty answer, s
 
 
 class NoResult(UserError):
+    """A source's samples are stored, but the reward could not grade them all."""
+
     def __init__(self, source: str, step: int, samples: str, cause: str, is_outage: bool) -> None:
         super().__init__(
             f"Step {step} has no result on {source}, since {samples} samples could not be graded: {cause}\n"

@@ -16,7 +16,7 @@ from ripo_jax.sampler.sizes import Sizes, token_bytes
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Every figure is in bytes on one device."""
+    """An estimate of a run's memory. Every figure is in bytes on one device."""
 
     arch: Architecture
     mesh: AbstractMesh

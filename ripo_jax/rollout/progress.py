@@ -7,6 +7,8 @@ from ripo_jax.core.episodes import Group
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
+    """A run's step, its place in the data, and the groups that it carries into the next step."""
+
     step: int = 0  # steps finished
     position: int = 0  # prompts started
     carried: tuple[Group, ...] = ()  # oldest first

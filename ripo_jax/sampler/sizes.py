@@ -23,6 +23,8 @@ _LONG_SEQUENCE = 160  # tokens; from here on, a CPU soon wins back the minute th
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
+    """The shapes of a sampler's cache and programs."""
+
     tensor: int  # devices to a replica; the rest are per replica
     slots: int
     pages: int

@@ -22,6 +22,8 @@ Overrides = Mapping[str, str]
 
 
 class Job(NamedTuple):
+    """One run of a sweep."""
+
     label: str  # of its experiment, which its other seeds share
     config: configs.Config
     samples: int | None = None  # if given, the last step is also evaluated with so many answers to a problem

@@ -152,7 +152,7 @@ class Trainer:
             return metrics
 
     def _learn(self, groups: list[Group], watch: Stopwatch) -> tuple[LearnerState, Row]:
-        """It takes `_state` away, since the optimizer writes the new weights over the old."""
+        """The next state and the update's metrics. `_state` is gone, since the optimizer overwrites the old weights."""
         with watch("saving"):  # a save reads the state while sampling goes on
             self._workdir.wait()
         step = self.steps_done + 1
@@ -313,7 +313,7 @@ class Trainer:
 
     @functools.cached_property
     def _evaluator_on_request(self) -> Evaluator:
-        """With `eval.every` at 0 the sources are read only now. Unlike the loop's, it raises if there is no result."""
+        """The one for `evaluate`, which raises if there is no result. With `eval.every` at 0 it reads the sources."""
         benchmarks = self._benchmarks
         if not benchmarks.sources:
             with hosts.together():
