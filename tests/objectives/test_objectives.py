@@ -53,6 +53,18 @@ def test_ripo_without_the_released_code_s_additions_is_the_paper_s_equation():
     assert loss == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_loss_is_given_zero_in_every_masked_place():
+    """Own losses may multiply by the mask, which would let a NaN through."""
+    mask = np.array([[[1, 0], [1, 1], [0, 0]]])
+    junk = np.where(mask, -1.0, np.nan)
+    per_token = dict.fromkeys(("old_logp", "ref_logp", "sampler_logp", "entropy", "values", "returns"), junk)
+    batch = objectives.Batch(mask=mask, rewards=np.array([[1.0, 0, np.nan]]), **per_token)
+    logp, given = objectives.make("disco").inputs(junk, batch)
+    for array in (logp, *(getattr(given, name) for name in per_token)):
+        np.testing.assert_array_equal(array, -mask)
+    np.testing.assert_array_equal(given.rewards, [[1, 0, 0]])
+
+
 def test_the_disco_loss_worked_by_hand():
     logp = np.array([[[-1.0, -2.0], [-3.0, -1.0], [-0.5, 0.0]], [[-1.0, -1.0]] * 3])
     mask = [[[1, 1], [1, 1], [1, 0]], [[1, 1]] * 3]

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import processes
 import pytest
 import safetensors.numpy
 import tiny
@@ -336,3 +337,32 @@ def test_programs_are_forgotten_before_they_use_up_the_memory_mappings(settings,
         monkeypatch.setattr(mappings, "_PLENTY", plenty)
         Trainer(settings(), devices=ONE).close()
     assert cleared == ([10] if sys.platform == "linux" else [])
+
+
+ON_TWO_HOSTS = """
+import json
+from ripo_jax import Trainer, config_files
+from ripo_jax.cluster import joining
+
+joining.join("127.0.0.1:{port}", 2, {host})
+config = config_files.load("run_config.py")
+with Trainer(config, reward=lambda response, problem: len(response) % 2, workdir="run") as trainer:
+    row = trainer.update([group.rescored(2 * group.rewards) for group in trainer.sample()])
+    texts = trainer.generate(["1+2"], max_new_tokens=6, temperature=0)
+    trainer.export("out")
+print("Found", json.dumps([row["reward"], texts]))
+"""
+
+
+@pytest.mark.slow
+def test_on_two_hosts_a_loop_of_one_s_own_gives_what_it_does_on_one(settings, tmp_path):
+    processes.config_flag(settings(), tmp_path)
+    port = processes.free_port()
+    first, second = (processes.Process(tmp_path, [], 1, ON_TWO_HOSTS.format(port=port, host=i)) for i in range(2))
+    with first, second, Trainer(settings(), devices=ONE) as trainer:
+        row = trainer.update([group.rescored(2 * group.rewards) for group in trainer.sample()])
+        expected = json.dumps([row["reward"], trainer.generate(["1+2"], max_new_tokens=6, temperature=0)])
+        assert f"Found {expected}" in first.ends_with(0) and f"Found {expected}" in second.ends_with(0)
+        np.testing.assert_allclose(
+            tiny.load(tmp_path / "out").weights["up"], weights_of(trainer).weights["up"], atol=1e-4
+        )
