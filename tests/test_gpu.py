@@ -34,11 +34,12 @@ def test_training_kernels_match_plain_attention(backend, heads):
     assert all(error < comparisons.TOLERANCE for error in errors.values()), errors
 
 
+@pytest.mark.parametrize("queries", [1, 2, 5])
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 @pytest.mark.parametrize("backend", [backends.HOPPER_PAGED, backends.XLA], ids=lambda backend: backend.name)
-def test_decoding_kernels_match_plain_attention(backend, heads):
+def test_decoding_kernels_match_plain_attention(backend, heads, queries):
     require("rollout", backend)
-    assert comparisons.paged_errors(backend, *heads)["output"] < comparisons.TOLERANCE
+    assert comparisons.paged_errors(backend, *heads, queries=queries)["output"] < comparisons.TOLERANCE
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec
 
 from ripo_jax.cluster import sharding
 from ripo_jax.models.backends import XLA, Backend
-from ripo_jax.models.kernels import xla
 from ripo_jax.models.transformer import Attend
 
 
@@ -50,8 +49,8 @@ def paged(tables: jax.Array, positions: jax.Array, live: jax.Array, backend: Bac
     """Stores the new keys and values, then attends to each row's pages up to each token's position.
 
     `tables` [B, W] lists each row's pages; `positions` and `live` are [B, T]. Tokens that are not live go to page 0,
-    which no sequence owns. Rows may be pieces of one sequence, since all are stored before any is read. The back end
-    serves for T = 1.
+    which no sequence owns. Rows may be pieces of one sequence, since all are stored before any is read. A row's live
+    tokens come first, at consecutive positions. XLA serves where T is more than the back end's `most_queries`.
     """
     positions = jnp.where(live, positions, 0)
 
@@ -63,11 +62,8 @@ def paged(tables: jax.Array, positions: jax.Array, live: jax.Array, backend: Bac
         lines = (page[..., None] + jnp.arange(kv_heads) * layers * pages) * page_size + positions[..., None] % page_size
         stored = [old.reshape(-1, size).at[lines].set(x) for old, x in zip(cache, new, strict=True)]
         keys, values = (x.reshape(kv_heads, -1, page_size, size) for x in stored)
-        pool = (keys, values, layer * pages + tables)
-        if q.shape[1] == 1:
-            out = backend.kernel("paged")(q[:, 0], *pool, positions[:, 0] + 1)[:, None]
-        else:
-            out = xla.paged_tokens(q, *pool, positions + 1)
+        serving = backend if q.shape[1] <= backend.most_queries(q.shape[2] // kv_heads) else XLA
+        out = serving.kernel("paged")(q, keys, values, layer * pages + tables, positions + 1)
         return out, Cache(*(x.reshape(cache.keys.shape) for x in stored))
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, layer: jax.Array) -> tuple[jax.Array, Cache]:

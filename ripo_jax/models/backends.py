@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Literal
 
@@ -25,6 +26,11 @@ class Backend:
     shares_prompts: bool = True
     answers_per_row: int | None = None
     skips_blocks: bool = False  # whether a row costs what its segments cost, and not its length squared
+    query_rows: int = sys.maxsize  # the queries × heads that can share one read of a key/value head's context
+
+    def most_queries(self, group: int) -> int:
+        """The queries a row that one read of the context serves, with `group` query heads to a key/value head."""
+        return max(self.query_rows // group, 1)
 
     def kernel(self, name: Literal["packed", "paged"]) -> Callable[..., jax.Array]:
         return getattr(importlib.import_module(f"ripo_jax.models.kernels.{self.module}"), name)
@@ -32,10 +38,10 @@ class Backend:
 
 XLA = Backend("xla", "xla")
 SPLASH = Backend("splash", "tpu", grain=512, shares_prompts=False)
-TPU_PAGED = Backend("paged", "tpu", head_sizes=(128,))
+TPU_PAGED = Backend("paged", "tpu", head_sizes=(128,), query_rows=1)
 # With heads of 64 it is right in the interpreter, but on an H100 it did not finish.
 HOPPER_PACKED = Backend("mosaic", "hopper_packed", head_sizes=(128,), grain=128, skips_blocks=True)
-HOPPER_PAGED = Backend("mosaic", "hopper_paged")
+HOPPER_PAGED = Backend("mosaic", "hopper_paged", query_rows=64)
 CUDNN = Backend("cudnn", "cudnn", grain=512, shares_prompts=False, answers_per_row=cudnn.SEGMENTS, skips_blocks=True)
 
 

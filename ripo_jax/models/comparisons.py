@@ -56,21 +56,29 @@ def paged_errors(
     heads: int,
     kv_heads: int,
     size: int,
-    lengths: Sequence[int] = (3000, 1, 64, 65, 700, 4096),
+    lengths: Sequence[int] = (3000, 1, 64, 65, 700, 4096, 257),
     dtype: DTypeLike = jnp.bfloat16,
+    queries: int = 1,
 ) -> dict[str, float]:
-    """The worst row, among contexts of these lengths in shuffled pages."""
+    """The worst query, among contexts of these lengths in shuffled pages.
+
+    A row's queries are its last tokens. Every other row has one too few, as when a proposal is short.
+    """
     rows = len(lengths)
     width = PAGES_PER_BLOCK * -(-max(lengths) // (PAGES_PER_BLOCK * _PAGE_SIZE))
-    q, k, v = _normal(dtype, (rows, heads, size), *[(rows, width * _PAGE_SIZE, kv_heads, size)] * 2)
+    q, k, v = _normal(dtype, (rows, queries, heads, size), *[(rows, width * _PAGE_SIZE, kv_heads, size)] * 2)
     order = np.random.default_rng(0).permutation(rows * width)
     pool = [np.moveaxis(x.reshape(-1, _PAGE_SIZE, kv_heads, size)[order], 2, 0) for x in (k, v)]
     tables = np.argsort(order).reshape(rows, width).astype(np.int32)
-    live = np.array(lengths, np.int32)
-    fast = jax.jit(backend.kernel("paged"))(q, *pool, tables, live)
+    counts = np.clip(queries - np.arange(rows) % 2, 1, lengths)[:, None]
+    live = np.arange(queries) < counts
+    seen = np.where(live, np.array(lengths)[:, None] - counts + 1 + np.arange(queries), 1).astype(np.int32)
+    fast = np.asarray(jax.jit(backend.kernel("paged"))(q, *pool, tables, seen))
+    mask = np.arange(k.shape[1]) < seen[:, None, :, None]
     with jax.default_matmul_precision("highest"):
-        plain = jax.jit(jax.nn.dot_product_attention)(*_float32(q[:, None], k, v), key_value_seq_lengths=live)
-    return {"output": float(np.max([*map(_error, np.asarray(fast), np.asarray(plain)[:, 0])]))}
+        plain = np.asarray(jax.jit(jax.nn.dot_product_attention)(*_float32(q, k, v), mask=mask))
+    # The other queries' values are never used, but a NaN would reach the cache.
+    return {"output": float(np.max([*map(_error, fast[live], plain[live])])) if np.isfinite(fast).all() else np.inf}
 
 
 def _normal(dtype: DTypeLike, *shapes: tuple[int, ...]) -> list[np.ndarray]:

@@ -1,9 +1,11 @@
 """Each accelerator kernel against plain attention, in an interpreter."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode  # public only from JAX 0.11
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -12,7 +14,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 
 from ripo_jax.cluster import hardware
 from ripo_jax.core.errors import UserError
-from ripo_jax.models import backends, comparisons
+from ripo_jax.models import attention, backends, comparisons
 
 
 def assert_small(errors, tolerance=comparisons.TOLERANCE):
@@ -41,9 +43,13 @@ def test_hopper_packed(hopper):
     assert_small(comparisons.packed_errors(backends.HOPPER_PACKED, 4, 2, 128, length=384))
 
 
-@pytest.mark.parametrize("longest", [200, 400], ids=["in one part", "in two"])
-def test_hopper_paged(longest, hopper):
-    assert_small(comparisons.paged_errors(backends.HOPPER_PAGED, 6, 2, 64, lengths=(1, 64, longest)))
+@pytest.mark.parametrize(
+    ("lengths", "queries"),
+    [((1, 64, 200), 1), ((1, 64, 400), 1), ((2, 65, 258), 4)],
+    ids=["in one part", "in two", "with a page and a part that only the last queries see"],
+)
+def test_hopper_paged(lengths, queries, hopper):
+    assert_small(comparisons.paged_errors(backends.HOPPER_PAGED, 6, 2, 64, lengths, queries=queries))
 
 
 def test_splash(monkeypatch):
@@ -59,8 +65,8 @@ def test_tpu_paged():
 
 def test_the_unpacking_for_cudnn(monkeypatch):
     """With XLA's attention in the place of cuDNN's, which needs a GPU."""
-    attention = jax.nn.dot_product_attention
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, implementation=None, **how: attention(*x, **how))
+    plain = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, implementation=None, **how: plain(*x, **how))
     assert_small(comparisons.packed_errors(backends.CUDNN, 4, 2, 8, length=512, dtype=jnp.float32), 1e-5)
 
 
@@ -68,6 +74,30 @@ def test_xla():
     """The row is two waves of blocks and some padding. The long contexts each take two rounds of the softmax."""
     assert_small(comparisons.packed_errors(backends.XLA, 4, 2, 8, length=430, dtype=jnp.float32), 1e-5)
     assert_small(comparisons.paged_errors(backends.XLA, 4, 2, 8, (1, 64, 65, 1536, 900), dtype=jnp.float32), 1e-5)
+    assert_small(comparisons.paged_errors(backends.XLA, 4, 2, 8, (2, 65, 258), jnp.float32, queries=4), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("backend", "platform", "queries", "calls"),
+    [
+        (backends.HOPPER_PAGED, "cuda", 9, 1),
+        (backends.HOPPER_PAGED, "cuda", 10, 0),
+        (backends.TPU_PAGED, "tpu", 1, 1),
+        (backends.TPU_PAGED, "tpu", 2, 0),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_several_queries_lower_to_one_call_of_a_kernel_or_else_to_xla(backend, platform, queries, calls):
+    """With 7 query heads to a key/value head, 9 queries fit the Hopper kernel's 64 rows."""
+
+    def attend(q, k, cache, tables, positions):
+        return attention.paged(tables, positions, positions > 0, backend)(q, k, k, cache, jnp.int32(1))
+
+    q, k = (jax.ShapeDtypeStruct((8, queries, heads, 128), jnp.bfloat16) for heads in (28, 4))
+    cache = attention.Cache(*[jax.ShapeDtypeStruct((4, 2, 100, 64, 128), jnp.bfloat16)] * 2)
+    traced = jax.jit(attend).trace(q, k, cache, np.zeros((8, 16), np.int32), np.zeros((8, queries), np.int32))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert len(re.findall("custom_call @(mosaic_gpu|tpu_custom_call)", text)) == calls
 
 
 def test_the_comparisons_notice_a_wrong_mask():

@@ -130,12 +130,12 @@ def test_linear_is_the_same_product_for_few_rows_and_many(rows):
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_paged_attention_matches_plain_attention_however_it_sums_blocks(monkeypatch, on_cpu):
     monkeypatch.setattr(xla, "on_cpu", lambda: on_cpu)
-    q = normal(0, 3, 4, 8)
+    q = normal(0, 3, 1, 4, 8)
     keys = normal(1, 2, 36, 2, 8)
     values = normal(2, 2, 36, 2, 8)
     tables = np.random.default_rng(0).permutation(36).reshape(3, 12)
     lengths = np.array([23, 1, 9])
     k, v = (np.moveaxis(x[:, tables].reshape(2, 3, 24, 8), 0, 2) for x in (keys, values))
-    plain = jax.jit(jax.nn.dot_product_attention)(q[:, None], k, v, key_value_seq_lengths=lengths)
+    plain = jax.jit(jax.nn.dot_product_attention)(q, k, v, key_value_seq_lengths=lengths)
     paged = jax.jit(lambda *inputs: xla.paged(*inputs))  # a new function, or the other case's program would be reused
-    np.testing.assert_allclose(paged(q, keys, values, tables, lengths), np.asarray(plain)[:, 0], atol=1e-5)
+    np.testing.assert_allclose(paged(q, keys, values, tables, lengths[:, None]), plain, atol=1e-5)

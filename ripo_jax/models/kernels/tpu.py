@@ -28,19 +28,20 @@ def packed(q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array) -
 
 
 def paged(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, lengths: jax.Array) -> jax.Array:
+    """One query a row."""
     device = jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
     two_cores = getattr(device, "num_cores", 1) == 2 and len(q) % 2 == 0  # as v4 and v5p have
     # The kernel keeps its running sum in the queries' type, so they go in as float32.
     out = paged_attention.paged_attention(
-        _scaled(q),
+        _scaled(q.squeeze(1)),
         keys,
         values,
-        lengths,
+        lengths.squeeze(1),
         tables,
         pages_per_compute_block=PAGES_PER_BLOCK,
         megacore_mode="batch" if two_cores else None,
     )
-    return out.astype(q.dtype)
+    return out[:, None].astype(q.dtype)
 
 
 def _scaled(q: jax.Array) -> jax.Array:

@@ -8,17 +8,12 @@ import jax.numpy as jnp
 from ripo_jax.models.kernels.xla_packed import MASKED, packed
 from ripo_jax.models.products import contract, on_cpu
 
-__all__ = ["PAGES_PER_BLOCK", "packed", "paged", "paged_tokens"]
+__all__ = ["PAGES_PER_BLOCK", "packed", "paged"]
 PAGES_PER_BLOCK = 4  # A page table's width is a multiple of this.
 
 
 def paged(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, lengths: jax.Array) -> jax.Array:
-    """Row b of q [B, H, D] sees the first lengths[b] >= 1 tokens of its pages tables[b], in [K, pages, page, D]."""
-    return paged_tokens(q[:, None], keys, values, tables, lengths[:, None])[:, 0]
-
-
-def paged_tokens(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, lengths: jax.Array) -> jax.Array:
-    """The same for several tokens a row: q [B, T, H, D] and lengths [B, T].
+    """Query t of q [B, T, H, D] sees the first lengths[b, t] >= 1 tokens of pages tables[b], in [K, pages, page, D].
 
     The blocks of all rows form one list, which is read B at a time with a running softmax. So the cost follows the
     sum of the contexts, and not the longest.
