@@ -22,7 +22,7 @@ from ripo_jax.sampler.drafts import Draft, SharedPrompt
 from ripo_jax.sampler.scheduler import Scheduler
 from ripo_jax.sampler.sizes import Sizes
 
-_PROMPT_TOKENS = 128
+PROMPT_TOKENS = 128
 _SIGMA = 0.8  # of the log-length, as in `costs.long_tailed`; half of the variance is the problem's
 _SETTLING = 3  # steps that are left out, since the first put work off and get none back
 
@@ -63,9 +63,9 @@ def _decode(lengths: np.ndarray, drawn: np.ndarray, quota: Quota, sizes: Sizes, 
     """Advances `drawn` [Q, G] in place until the quota is met. Returns the decode steps and the prefilled tokens."""
     queue: collections.deque[list[Draft]] = collections.deque()
     for q in np.flatnonzero(np.any(drawn < lengths, axis=1)):
-        prompt = SharedPrompt([0] * _PROMPT_TOKENS)
+        prompt = SharedPrompt([int(q)] * PROMPT_TOKENS)
         numbers = q * lengths.shape[1] + np.flatnonzero(drawn[q] < lengths[q])
-        queue.append([Draft(prompt, 0, sizes.max_tokens - _PROMPT_TOKENS, n, [0] * drawn.flat[n]) for n in numbers])
+        queue.append([Draft(prompt, 0, sizes.max_tokens - PROMPT_TOKENS, n, [0] * drawn.flat[n]) for n in numbers])
     schedulers = [Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for _ in range(replicas)]
     steps = 0
     prefilled = 0

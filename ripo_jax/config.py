@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import ml_collections
 
@@ -17,6 +17,8 @@ from ripo_jax.core.problem import AnswerFormat
 from ripo_jax.objectives import flat, registry
 from ripo_jax.rewards.code.settings import Code
 from ripo_jax.rewards.grading import Reward
+
+Proposals = Annotated[int, fields.Range("a whole number from 0 to 7", lambda x: 0 <= x <= 7)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Rollout:
     temperature: Positive = 1.0
     top_p: PositiveShare = 1.0
     top_k: Whole = 0  # 0: off
+    speculate: Literal["auto"] | Proposals = "auto"  # tokens proposed a pass; 0: none. It changes no answer
     slots: Count | None = None  # answers decoded at once; none: 64 on a CPU, 256 per replica on accelerators
     tensor: Count | None = None  # devices per sampler replica; none: the fewest that hold the weights with ease
     cache_tokens: Count | None = None  # the cache's size per replica; none: from the device's memory
@@ -170,7 +173,7 @@ MODEL_KEYS = ("model.path", "model.lora_rank", "model.lora_alpha")  # what a che
 _OPERATIONAL = {
     *("steps", "checkpoint", "log", "mesh", "train.microbatch_tokens", "objective.max_rounds"),
     *("rollout.slots", "rollout.tensor", "rollout.cache_tokens", "task.workers", "task.timeout_s", "task.memory_gb"),
-    *("rollout.attention", "train.attention", "train.remat", "eval", "task.eval"),
+    *("rollout.speculate", "rollout.attention", "train.attention", "train.remat", "eval", "task.eval"),
     *("task.pass_threshold", "task.retries"),
     *("code.timeout_s", "code.memory_gb", "code.unsafe_no_sandbox", "search.url", "search.timeout_s", "search.retries"),
 }

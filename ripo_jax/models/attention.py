@@ -3,6 +3,7 @@
 Heads and rows are independent, so each device runs a kernel on its own share of them.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from ripo_jax.cluster import sharding
 from ripo_jax.models.backends import XLA, Backend
+from ripo_jax.models.kernels.xla import Siblings
 from ripo_jax.models.transformer import Attend
 
 
@@ -45,7 +47,9 @@ def packed(visible_until: jax.Array, backend: Backend = XLA) -> Attend:
     return attend
 
 
-def paged(tables: jax.Array, positions: jax.Array, live: jax.Array, backend: Backend = XLA) -> Attend:
+def paged(
+    tables: jax.Array, positions: jax.Array, live: jax.Array, backend: Backend = XLA, siblings: Siblings | None = None
+) -> Attend:
     """Stores the new keys and values, then attends to each row's pages up to each token's position.
 
     `tables` [B, W] lists each row's pages; `positions` and `live` are [B, T]. Tokens that are not live go to page 0,
@@ -54,8 +58,8 @@ def paged(tables: jax.Array, positions: jax.Array, live: jax.Array, backend: Bac
     """
     positions = jnp.where(live, positions, 0)
 
-    def on_device(q: jax.Array, new: Cache, cache: Cache, where: tuple[jax.Array, ...]) -> tuple[jax.Array, Cache]:
-        tables, positions, live, layer = where
+    def on_device(q: jax.Array, new: Cache, cache: Cache, where: tuple[Any, ...]) -> tuple[jax.Array, Cache]:
+        tables, positions, live, siblings, layer = where
         kv_heads, layers, pages, page_size, size = cache.keys.shape
         # Layers are folded into pages, so that no layer's part of the cache is ever sliced out.
         page = layer * pages + jnp.where(live, jnp.take_along_axis(tables, positions // page_size, axis=1), 0)
@@ -63,14 +67,17 @@ def paged(tables: jax.Array, positions: jax.Array, live: jax.Array, backend: Bac
         stored = [old.reshape(-1, size).at[lines].set(x) for old, x in zip(cache, new, strict=True)]
         keys, values = (x.reshape(kv_heads, -1, page_size, size) for x in stored)
         serving = backend if q.shape[1] <= backend.most_queries(q.shape[2] // kv_heads) else XLA
-        out = serving.kernel("paged")(q, keys, values, layer * pages + tables, positions + 1)
+        kernel = (
+            functools.partial(XLA.kernel("paged"), siblings=siblings) if serving == XLA else serving.kernel("paged")
+        )
+        out = kernel(q, keys, values, layer * pages + tables, positions + 1)
         return out, Cache(*(x.reshape(cache.keys.shape) for x in stored))
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, layer: jax.Array) -> tuple[jax.Array, Cache]:
         by_head = _spec(q, None, None, "heads", None)
         stored = PartitionSpec(by_head[2])
         kernel = _per_device(on_device, (by_head, by_head, stored, PartitionSpec()), (by_head, stored))
-        return kernel(q, Cache(*_spread(q, k, v)), cache, (tables, positions, live, layer))
+        return kernel(q, Cache(*_spread(q, k, v)), cache, (tables, positions, live, siblings, layer))
 
     return attend
 

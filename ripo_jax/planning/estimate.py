@@ -42,6 +42,7 @@ def plan(config: configs.Config, devices: str | None, median: int | None, compil
     replicas = machines.devices // layout.sizes.tensor
     tokens = (sizes.pages - 1) * sizes.page_size
     seconds = times.step(layout, prompts, answers)
+    passes = times.mean_pass(layout, sizes, prompts, answers)
     counts = {name: getattr(machines, name) for name in ("devices", "per_host", "chips", "slices")}
     return {
         "model": {"path": config.model.path, "parameters": weights.count(arch), "dtype": layout.dtype.name},
@@ -51,7 +52,7 @@ def plan(config: configs.Config, devices: str | None, median: int | None, compil
         "attention": {"train": layout.compute.attention.name, "rollout": layout.decoding.name},
         "memory": {
             "resident": layout.memory.resident(),
-            "rollout": layout.memory.rollout(sizes),
+            "rollout": layout.memory.rollout(sizes, layout.speculation),
             "update": layout.memory.update(layout.compute, layout.fullest_row),
         },
         "peaks": layout.peaks(),
@@ -62,6 +63,8 @@ def plan(config: configs.Config, devices: str | None, median: int | None, compil
             "slots": replicas * sizes.slots,
             "typical_answers": replicas * min(int(tokens // _mean_context(prompts, answers)), sizes.slots),
             "full_length_answers": replicas * min(tokens // sizes.max_tokens, sizes.slots),
+            "proposals": passes.proposals,
+            "tokens_per_pass": passes.tokens_per_pass,
         },
         "row_lengths": {length: layout.compute.remat(length) for length in layout.packer.lengths},
         "checkpoint_bytes": layout.checkpoint_bytes,

@@ -28,7 +28,7 @@ from ripo_jax.learner.policy_passes import policy_passes
 from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.planning.memory import Memory
-from ripo_jax.sampler import sizes
+from ripo_jax.sampler import sizes, speculation
 from ripo_jax.sampler.sampler import Sampler
 from ripo_jax.sampler.sampling import Sampling
 
@@ -104,6 +104,7 @@ class Layout:
             tensor=rollout.tensor,
             cache_tokens=rollout.cache_tokens,
         )
+        self.speculation = speculation.choose(rollout.speculate, arch, chip, self.dtype, self.sizes, self.decoding)
         self.compute, self.packer = self._update_sizes()
 
     def _check_sizes(self) -> None:
@@ -191,7 +192,7 @@ class Layout:
 
     def peaks(self) -> dict[str, int]:
         """Estimated bytes on a device, in each phase of a step."""
-        rollout = self.resident + sum(self.memory.rollout(self.sizes).values())
+        rollout = self.resident + sum(self.memory.rollout(self.sizes, self.speculation).values())
         return {"rollout": rollout, "update": self._update_bytes(self.compute, self.fullest_row)}
 
     def check_memory(self) -> None:
@@ -213,7 +214,7 @@ class Layout:
         return sharding.make_mesh(devices, *self.shape)
 
     def sampler(self, mesh: Mesh, sampling: Sampling) -> Sampler:
-        return Sampler(self.arch, mesh, self.dtype, sampling, self.sizes, self.decoding)
+        return Sampler(self.arch, mesh, self.dtype, sampling, self.sizes, self.decoding, self.speculation)
 
     def learner(self, mesh: Mesh, sampling: Sampling) -> Learner:
         train = self.config.train

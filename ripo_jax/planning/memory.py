@@ -11,7 +11,9 @@ from ripo_jax.learner.passes import Compute
 from ripo_jax.models import backends, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import MATRICES, is_trained
+from ripo_jax.sampler import lookup
 from ripo_jax.sampler.sizes import Sizes, token_bytes
+from ripo_jax.sampler.speculation import Speculation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,16 +37,18 @@ class Memory:
             parts["reference"] = self._width * whole
         return parts
 
-    def rollout(self, sizes: Sizes) -> dict[str, int]:
+    def rollout(self, sizes: Sizes, speculation: Speculation) -> dict[str, int]:
         """What sampling adds."""
         arch = self.arch
         prefill = sizes.prefill_rows * sizes.page_size
-        logits = 2 * 4 * sizes.slots * arch.vocab // sizes.tensor
+        rows, proposals = speculation.widest(sizes)
+        logits = 2 * 4 * max(sizes.slots, rows * (1 + proposals)) * arch.vocab // sizes.tensor
+        table = 4 * lookup.entries(sizes.pages * sizes.page_size) if proposals else 0
         layer = prefill * self._width * (4 * arch.embed + 2 * arch.mlp // sizes.tensor)
         return {
             "sampler copy": self._width * weights.per_device(arch, sharding.abstract_mesh((1, 1, sizes.tensor))),
             "cache": sizes.pages * sizes.page_size * token_bytes(arch, self.dtype, sizes.tensor),
-            "activations": max(logits, layer),
+            "activations": max(logits, layer) + table,
         }
 
     def update(self, compute: Compute, length: int) -> dict[str, int]:

@@ -15,6 +15,7 @@ from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.objectives import Objective
 from ripo_jax.planning.layout import Layout, architecture, compute_type, sizes_beside
+from ripo_jax.sampler import speculation
 from ripo_jax.sampler.sampler import Sampler
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.storage.hub import ModelFiles
@@ -35,11 +36,13 @@ class PlacedModel:
         return Sampling(self.tokenizer.size, self.tokenizer.stop_ids, temperature, top_p, top_k)
 
     def sampler(self, rollout: Rollout, how: Eval, answers: int, max_tokens: int) -> Sampler:
-        """One that draws as `how` says. Of `rollout` it takes only the sizes and the kernel."""
+        """One that draws as `how` says. Of `rollout` it takes only the sizes, the kernel and `speculate`."""
         machines = hardware.present([*self.mesh.devices.flat])
         sizes = sizes_beside(rollout, self.arch, machines, self.dtype, self.resident, answers, max_tokens)
         attention = backends.choose("rollout", rollout.attention, machines.chip, self.arch.head_dim, self.dtype)
-        return Sampler(self.arch, self.mesh, self.dtype, self.sampling(how.temperature, how.top_p), sizes, attention)
+        proposing = speculation.choose(rollout.speculate, self.arch, machines.chip, self.dtype, sizes, attention)
+        sampling = self.sampling(how.temperature, how.top_p)
+        return Sampler(self.arch, self.mesh, self.dtype, sampling, sizes, attention, proposing)
 
 
 def for_training(

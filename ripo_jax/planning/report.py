@@ -26,6 +26,7 @@ def text(plan: dict[str, Any]) -> str:
         f"With prompts of {assumed['prompt']} tokens, and answers with a median of {assumed['median']} and a mean of "
         f"{assumed['mean']:.0f}:",
         f"  about {sampler['typical_answers']} answers are decoded at once",
+        f"  a typical pass checks {sampler['proposals']} proposals, for about {sampler['tokens_per_pass']:.2g} token(s) each",
         f"  {plan['padding_share']:.0%} of the update's rows is padding",
     ]
     if seconds := plan["least_seconds"]:

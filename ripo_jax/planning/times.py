@@ -4,7 +4,8 @@ They count arithmetic and reads of memory. They leave out padding, communication
 """
 
 import contextlib
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,10 +13,22 @@ from ripo_jax.config import Config
 from ripo_jax.core.errors import UserError
 from ripo_jax.models import costs
 from ripo_jax.planning.layout import Layout, sizes_beside
-from ripo_jax.sampler.sizes import Sizes, token_bytes
+from ripo_jax.sampler import speculation
+from ripo_jax.sampler.sizes import Sizes
+from ripo_jax.sampler.speculation import Acceptance, PassTime
 from ripo_jax.tasks import prompts as prompt_sources
 from ripo_jax.tasks import sources
 from ripo_jax.tasks.catalogue import KNOWN
+
+
+class Passes(NamedTuple):
+    """A replica's passes in one rollout, and what the mean one is like."""
+
+    number: float
+    rows: float
+    context: float  # cached tokens that it reads
+    proposals: int
+    tokens_per_pass: float  # for each answer
 
 
 def step(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> dict[str, float] | None:
@@ -81,13 +94,22 @@ def _forward(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> float:
 
 
 def _sampling(layout: Layout, sizes: Sizes, prompts: np.ndarray, answers: np.ndarray) -> float:
-    """A replica reads its weights once for each decode step, and each answer's cache at every step of that answer."""
-    machines = layout.machines
-    assert machines.chip.bandwidth
-    replicas = machines.devices // sizes.tensor
-    weight_bytes = costs.weights_read(layout.arch) * layout.dtype.itemsize / sizes.tensor
+    """Prefill, and then passes that all have the mean batch. Uneven ones would take longer."""
+    passes = mean_pass(layout, sizes, prompts, answers)
+    time = PassTime.of(layout.arch, layout.machines.chip, layout.dtype, sizes.tensor)
+    prefill = _forward(layout, prompts, np.ones((len(prompts), 1)))
+    return prefill + passes.number * time.seconds(passes.rows, passes.context, passes.proposals)
+
+
+def mean_pass(layout: Layout, sizes: Sizes, prompts: np.ndarray, answers: np.ndarray) -> Passes:
+    """The fewest passes that the longest answer, the slots and the cache allow, if proposals are right as usual."""
+    chip = layout.machines.chip
+    replicas = layout.machines.devices // sizes.tensor
+    tokens = answers.sum() / replicas
     cached = costs.cached_tokens_read(prompts, answers) / replicas
-    steps = max(answers.sum() / (replicas * sizes.slots), cached / (sizes.pages * sizes.page_size))
-    mean_replica = steps * weight_bytes + cached * token_bytes(layout.arch, layout.dtype, sizes.tensor)
-    reading = max(answers.max() * weight_bytes, mean_replica) / machines.chip.bandwidth
-    return float(max(_forward(layout, prompts, answers), reading))
+    steps = float(max(answers.max(), tokens / sizes.slots, cached / (sizes.pages * sizes.page_size)))
+    wanted = layout.config.rollout.speculate
+    proposing = speculation.choose(wanted, layout.arch, chip, layout.dtype, sizes, layout.decoding)
+    proposals = proposing.proposals(math.ceil(tokens / steps), cached / steps, Acceptance())
+    gain = Acceptance().tokens_per_pass(proposals)
+    return Passes(steps / gain, float(tokens / steps), cached / steps, proposals, gain)

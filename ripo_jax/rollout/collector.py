@@ -1,5 +1,6 @@
 """Draws a step's groups: the next problems, enough of them, and what each episode counts for."""
 
+import collections
 import dataclasses
 import math
 import uuid
@@ -35,6 +36,7 @@ class Collector:
         self._progress = progress  # its position and its carried groups move on with each round
         self._key = key
         self._rounds = 0
+        self._work: collections.Counter[str] = collections.Counter()  # the sampler's, in all rounds
         self.drawn: list[Group] = []  # with those that will not be trained on
         self.watch = Stopwatch()
 
@@ -75,7 +77,10 @@ class Collector:
         is_rescored = not np.array_equal(summary.all_rewards(shown), first, equal_nan=True)
         mixed = sum(map(self._is_mixed, shown))
         of_rewards = summary.of_rewards(accepted if is_rescored else shown)
-        return of_rewards | summary.of_episodes(self._config, shown, mixed, self._rounds)
+        found = of_rewards | summary.of_episodes(self._config, shown, mixed, self._rounds)
+        if passes := self._work["answer_passes"]:
+            found["tokens_per_pass"] = self._work["drawn_tokens"] / passes
+        return found
 
     def shown(self, accepted: Sequence[Group]) -> list[Group]:
         """All that was drawn, with the changes that were made to it. If nothing was, the `accepted` groups."""
@@ -97,6 +102,7 @@ class Collector:
         key = jax.random.fold_in(self._key, self._rounds)
 
         played = self._actor.play(model, in_flight, key, self.watch, quota=quota if has_spares else None)
+        self._work += self._actor.sampler.counts
 
         chosen = quota.chosen(np.array([_is_complete(group) for group in played]))
         carried = tuple(group for q, group in enumerate(played) if q not in chosen)

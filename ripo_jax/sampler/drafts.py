@@ -1,6 +1,8 @@
 """Answers in progress, as the sampler holds them."""
 
 import dataclasses
+import functools
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +16,12 @@ class SharedPrompt:
 
     tokens: list[int]
     pages: list[int] | None = None  # hold tokens[:-1]; None while they are not cached
+    is_seen: bool = False  # by the table that proposals come from
+
+    @functools.cached_property
+    def label(self) -> int:
+        """A number that follows from the tokens."""
+        return zlib.crc32(np.array(self.tokens, np.int32).tobytes()) >> 1
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,6 +38,7 @@ class Draft:
     finished: bool = False
     shared: list[int] = dataclasses.field(default_factory=list)  # the prompt's full pages
     own: list[int] = dataclasses.field(default_factory=list)  # the pages that follow those
+    seen: int = 0  # how many of its tokens are in the table that proposals come from
 
     @property
     def position(self) -> int:
@@ -40,6 +49,10 @@ class Draft:
     def pages(self) -> list[int]:
         return self.shared + self.own
 
+    def last(self, count: int) -> list[int]:
+        """So many tokens up to its newest, with zeros before the prompt."""
+        return ([0] * count + self.prompt.tokens[-count:] + self.tokens[-count:])[-count:]
+
     def append(self, tokens: list[int], logp: list[float], entropy: list[float]) -> None:
         self.tokens += tokens
         self.logp += logp
@@ -47,6 +60,7 @@ class Draft:
 
     def cut(self, length: int) -> None:
         del self.tokens[length:], self.logp[length:], self.entropy[length:]
+        self.seen = min(self.seen, length)
 
     def episode(self) -> Episode:
         """Its tokens as arrays, with no reward yet."""

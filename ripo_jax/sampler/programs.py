@@ -1,6 +1,6 @@
 """What one replica of the sampler computes. Each function takes the cache and returns it, so it can be donated."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ from ripo_jax.cluster import sharding
 from ripo_jax.models import attention
 from ripo_jax.models.attention import Cache
 from ripo_jax.models.backends import Backend
+from ripo_jax.models.kernels.xla import Siblings
 from ripo_jax.models.transformer import Transformer
+from ripo_jax.sampler import lookup
 from ripo_jax.sampler.sampling import Sampling
 
 
@@ -21,18 +23,34 @@ class Pieces(NamedTuple):
 
 
 class Slots(NamedTuple):
-    token: jax.Array  # [B] each answer's newest token
+    recent: jax.Array  # [B, lookup.REACH] each answer's last tokens, up to its newest
     position: jax.Array  # [B] where that token stands
     budget: jax.Array  # [B] how many tokens to draw at most; 0 in an empty slot
     sample: jax.Array  # [B]
+    group: jax.Array  # [B]
     tables: jax.Array  # [B, W]
+    siblings: Siblings | None
 
 
 class Drawn(NamedTuple):
-    length: jax.Array  # [B] how many of the following are real
-    tokens: jax.Array  # [horizon, B]
-    logp: jax.Array  # [horizon, B]
-    entropy: jax.Array  # [horizon, B]
+    kept: jax.Array  # [passes, B] how many of each pass's tokens are real
+    tokens: jax.Array  # [passes, B, 1 + proposals]
+    logp: jax.Array  # the same
+    entropy: jax.Array  # the same
+
+
+class Store(NamedTuple):
+    """What a replica keeps from one dispatch to the next."""
+
+    cache: Cache
+    table: Any  # that of `lookup`; None where nothing is proposed
+
+
+class _Progress(NamedTuple):
+    passes: jax.Array
+    slots: Slots  # as the next pass finds them
+    store: Store
+    drawn: Drawn
 
 
 def prefill(model: Transformer, cache: Cache, pieces: Pieces) -> tuple[Cache, None]:
@@ -51,39 +69,71 @@ def copy_pages(_: None, cache: Cache, pairs: jax.Array) -> tuple[Cache, None]:
     return jax.lax.fori_loop(0, jnp.count_nonzero(pairs[:, 1]), copy, cache), None
 
 
+def remember(_: None, table: jax.Array, new: lookup.Stretches) -> tuple[jax.Array, None]:
+    return lookup.remember(table, new), None
+
+
 def decode(
     sampling: Sampling,
-    horizon: int,
+    passes: int,
+    proposals: int,
     backend: Backend,
     shared: tuple[Transformer, jax.Array, jax.Array],
-    cache: Cache,
+    store: Store,
     slots: Slots,
-) -> tuple[Cache, Drawn]:
-    """Draws up to `horizon` tokens a slot, and stops sooner once no replica has more than `floor` live slots.
+) -> tuple[Store, Drawn]:
+    """Runs the model up to `passes` times, and stops sooner once no replica has more than `floor` live slots.
 
-    `shared` is the model, the step's key and `floor`. A draw's key depends on its sample and position alone.
+    `shared` is the model, the step's key and `floor`. A pass reads each answer's newest token and the `proposals` that
+    may follow it, and draws after each. A draw's key is its position's, so up to the first that differs from its
+    proposal the draws are those of plain decoding. They are kept; later passes overwrite what the others cached.
     """
     model, key, floor = shared
-    State = tuple[jax.Array, jax.Array, jax.Array, Cache, Drawn]
+    offsets = jnp.arange(1 + proposals)
 
-    def draw(logits: jax.Array, sample: jax.Array, position: jax.Array) -> tuple[jax.Array, ...]:
-        return sampling.draw(logits, jax.random.fold_in(jax.random.fold_in(key, sample), position))
-
-    def step(state: State) -> State:
-        i, token, live, cache, drawn = state
-        positions = (slots.position + i)[:, None]
-        attend = attention.paged(slots.tables, positions, live[:, None], backend)
-        hidden, cache = model(token[:, None], positions, attend, cache, dtype=cache.keys.dtype)
+    def draw(inputs: jax.Array, slots: Slots, cache: Cache) -> tuple[list[jax.Array], Cache]:
+        positions = slots.position[:, None] + offsets
+        attend = attention.paged(slots.tables, positions, offsets < slots.budget[:, None], backend, slots.siblings)
+        hidden, cache = model(inputs, positions, attend, cache, dtype=cache.keys.dtype)
+        logits = sampling.distribution.logits(hidden, model.head_matrix())
         # A replica's devices trade their parts of the vocabulary for whole rows, and each draws for its own.
-        logits = sharding.constrain(sampling.distribution.logits(hidden, model.head_matrix())[:, 0], "tokens", None)
-        new = jax.vmap(draw)(logits, slots.sample, positions[:, 0])
-        drawn = Drawn(drawn.length + live, *(record.at[i].set(x) for record, x in zip(drawn[1:], new, strict=True)))
-        live &= ~jnp.isin(new[0], jnp.array(sampling.stop_ids, jnp.int32)) & (i + 1 < slots.budget)
-        return i + 1, new[0], live, cache, drawn
+        logits = sharding.constrain(logits.reshape(inputs.size, -1), "tokens", None)
+        samples = jnp.repeat(slots.sample, len(offsets))
+        new = jax.vmap(sampling.draw_at, (0, None, 0, 0))(logits, key, samples, positions.ravel())
+        return [x.reshape(inputs.shape) for x in new], cache
 
-    def busy(state: State) -> jax.Array:
-        return jax.lax.pmax(state[2].sum(), sharding.RULES["rows"]) > floor
+    def one_pass(before: _Progress) -> _Progress:
+        slots = before.slots
+        cache, table = before.store
+        inputs = slots.recent[:, -1:]
+        if proposals:
+            inputs = jnp.hstack([inputs, lookup.propose(table, slots.group, slots.recent, proposals)])
+        (tokens, logp, entropy), cache = draw(inputs, slots, cache)
 
-    records = (jnp.zeros((horizon, len(slots.token)), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32))
-    start = (jnp.int32(0), slots.token, slots.budget > 0, cache, Drawn(jnp.zeros_like(slots.token), *records))
-    return jax.lax.while_loop(busy, step, start)[3:]
+        stops = jnp.isin(tokens, jnp.array(sampling.stop_ids, jnp.int32))
+        accepted = jnp.cumprod((tokens[:, :-1] == inputs[:, 1:]) & ~stops[:, :-1], axis=1).sum(axis=1)
+        kept = jnp.minimum(1 + accepted, slots.budget)
+        has_stopped = jnp.any(stops & (offsets < kept[:, None]), axis=1)
+        text = jnp.hstack([slots.recent, tokens])
+        if proposals:
+            table = lookup.remember(table, lookup.Stretches(slots.group, text, kept))
+        slots = slots._replace(
+            recent=jnp.take_along_axis(text, kept[:, None] + jnp.arange(lookup.REACH), axis=1),
+            position=slots.position + kept,
+            budget=jnp.where(has_stopped, 0, slots.budget - kept),
+        )
+        drawn = jax.tree.map(
+            lambda x, new: x.at[before.passes].set(new), before.drawn, Drawn(kept, tokens, logp, entropy)
+        )
+        return _Progress(before.passes + 1, slots, Store(cache, table), drawn)
+
+    def is_busy(now: _Progress) -> jax.Array:
+        live = jnp.count_nonzero(now.slots.budget)
+        return (now.passes < passes) & (jax.lax.pmax(live, sharding.RULES["rows"]) > floor)
+
+    shape = (passes, len(slots.budget), len(offsets))
+    blank = Drawn(
+        jnp.zeros(shape[:2], jnp.int32), *(jnp.zeros(shape, dtype) for dtype in ("int32", "float32", "float32"))
+    )
+    done = jax.lax.while_loop(is_busy, one_pass, _Progress(jnp.int32(0), slots, store, blank))
+    return done.store, done.drawn

@@ -17,22 +17,24 @@ from ripo_jax.core.reuse import reused
 from ripo_jax.models import backends
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.attention import Cache, spread_kv_heads
-from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.sampler import drafts, programs
-from ripo_jax.sampler.drafts import Draft
+from ripo_jax.sampler import drafts, lookup, programs
+from ripo_jax.sampler.drafts import Draft, SharedPrompt
 from ripo_jax.sampler.ending import Ending, Fate
+from ripo_jax.sampler.inputs import Inputs
+from ripo_jax.sampler.programs import Store
 from ripo_jax.sampler.replicas import Replicas
 from ripo_jax.sampler.sampling import Sampling
-from ripo_jax.sampler.scheduler import Plan, Scheduler, pages_for
+from ripo_jax.sampler.scheduler import Plan, Scheduler
 from ripo_jax.sampler.sizes import Sizes
+from ripo_jax.sampler.speculation import PLAIN, Acceptance, Speculation
 
 _GPU_OPTIONS = {
     "xla_disable_hlo_passes": "rematerialization",  # it counts the cache twice, and then repeats work to save memory
     "xla_gpu_dot_merger_threshold_mb": 0,  # merging products would join their weights anew for every token
     "xla_gpu_enable_triton_gemm": False,  # with few rows cuBLAS is faster, and needs no tuning
 }
-
+_STRETCHES = 64  # of text that one dispatch enters in a replica's table
 
 Stream = Generator[list[Draft], None, None]  # after each dispatch, the answers that it ended
 
@@ -47,6 +49,7 @@ class _Demand(NamedTuple):
     running: int
     backlog: bool
     parked: int
+    context: int  # the running answers' tokens, with their prompts
 
 
 class Sampler:
@@ -65,14 +68,17 @@ class Sampler:
         sampling: Sampling,
         sizes: Sizes,
         attention: backends.Backend = backends.XLA,
+        speculation: Speculation = PLAIN,
     ) -> None:
         self._sampling = sampling
+        self._speculation = speculation
         self.sizes = sizes
         self.replicas = _replicas(arch, mesh, dtype, sizes.tensor, sizes.unrolled)
         self._mesh = self.replicas.mesh
         self.slots = len(self.replicas) * sizes.slots
-        self._table_width = PAGES_PER_BLOCK * pages_for(sizes.max_tokens, PAGES_PER_BLOCK * sizes.page_size)
-        self.counts: collections.Counter[str] = collections.Counter()  # this host's work in the last rollout
+        self._inputs = Inputs(len(self.replicas), sizes)
+        # Of the last rollout: this host's pauses and prefill, and all hosts' decoding.
+        self.counts: collections.Counter[str] = collections.Counter()
 
         kv_heads = spread_kv_heads(arch.heads, arch.kv_heads, sizes.tensor)
         shape = (len(self.replicas), kv_heads, arch.layers, sizes.pages, sizes.page_size, arch.head_dim)
@@ -81,7 +87,13 @@ class Sampler:
         self._new_cache = _cache_maker(shape, dtype, placed)
         self._prefill = _per_replica(placed, programs.prefill)
         self._copy_pages = _per_replica(placed, programs.copy_pages)
-        self._decode = _per_replica(placed, programs.decode, sampling, sizes.horizon, attention)
+        table = (len(self.replicas), lookup.entries(sizes.pages * sizes.page_size))
+        self._new_table = _table_maker(table, self._by_replica)
+        self._remember = _per_replica(self._by_replica, programs.remember)
+        stores = Store(placed, self._by_replica)
+        self._decode = {
+            n: _per_replica(stores, programs.decode, sampling, sizes.horizon, n, attention) for n in speculation.options
+        }
 
     def generate(
         self,
@@ -113,6 +125,9 @@ class Sampler:
         model = self.replicas.copy(model)
         key = sharding.put(key, sharding.replicated(self._mesh))
         cache = self._new_cache()
+        table = None
+        siblings = {group[0].prompt: group for group in lists}
+        acceptance = Acceptance()
         while True:
             plans = {r: scheduler.plan() for r, scheduler in schedulers.items()}
             demand = _agree(schedulers, plans)
@@ -120,14 +135,20 @@ class Sampler:
             if not (demand.running or demand.parked):
                 return
             if demand.running:
+                rows, floor = sizes.decode_batch(demand.running, demand.backlog)
+                proposals = self._speculation.proposals(rows, demand.context, acceptance)
                 with jax.set_mesh(self._mesh):
-                    cache = self._run_prefill(model, cache, plans, demand.pieces)
-                    if demand.copies:
-                        cache = self._run_copies(cache, plans)
-                    cache, drawn = self._run_decode(model, cache, key, schedulers, demand)
+                    cache = self._run_prefill(model, cache, plans, demand)
+                    if proposals:
+                        table = self._run_remember(table, schedulers, siblings)
+                    shared = (model, key, np.int32(floor))
+                    slots = self._inputs.slots(rows, schedulers)
+                    (cache, table), drawn = self._run_decode(shared, Store(cache, table), slots, proposals)
+                acceptance.count(drawn.kept, proposals)
                 for r, scheduler in schedulers.items():
                     own_drawn = programs.Drawn(*(x[r] for x in drawn))
                     ended += _settle(scheduler, _record(scheduler, own_drawn, ending))
+                    scheduler.horizon = sizes.horizon * (1 + proposals)
             unparked = ending.unparked(wait=not demand.running)
             for scheduler in schedulers.values():
                 ended += _settle(scheduler, [(draft, fate) for draft, fate in unparked if draft in scheduler.parked])
@@ -135,79 +156,81 @@ class Sampler:
             yield ended
 
     def trace(self) -> dict[str, jax.stages.Traced]:
-        """Prefill and decode at their largest shapes, for compiling without weights."""
+        """The programs at their largest shapes, for compiling without weights."""
         sizes = self.sizes
+        inputs = self._inputs
         model = self.replicas.abstract
         cache = self._new_cache.eval_shape()
         with jax.set_mesh(self._mesh):
             shared = (model, jax.eval_shape(jax.random.key, 0), np.int32(0))
-            return {
-                "prefill": self._prefill.trace(model, cache, self._blank_pieces(sizes.prefill_rows)),
-                "decode": self._decode.trace(shared, cache, self._blank_slots(sizes.slots)),
-            }
+            traced = {"prefill": self._prefill.trace(model, cache, inputs.pieces(sizes.prefill_rows, {}))}
+            if 0 in self._decode:
+                traced["decode"] = self._decode[0].trace(shared, Store(cache, None), inputs.slots(sizes.slots, {}))
+            rows, proposals = self._speculation.widest(sizes)
+            if proposals:
+                store = Store(cache, self._new_table.eval_shape())
+                traced["speculate"] = self._decode[proposals].trace(shared, store, inputs.slots(rows, {}))
+                traced["remember"] = self._remember.trace(None, store.table, inputs.stretches(_STRETCHES, {}))
+            return traced
 
-    def _run_prefill(self, model: Transformer, cache: Cache, plans: dict[int, Plan], most: int) -> Cache:
+    def _run_prefill(self, model: Transformer, cache: Cache, plans: dict[int, Plan], demand: _Demand) -> Cache:
         sizes = self.sizes
-        for first in range(0, most, sizes.prefill_rows):
-            rows = _smallest(sizes.prefill_batches, min(most - first, sizes.prefill_rows))
-            tokens, start, length, tables = batch = self._blank_pieces(rows)
-            for r, plan in plans.items():
-                for b, piece in enumerate(plan.pieces[first : first + rows]):
-                    tokens[r, b, : len(piece.tokens)] = piece.tokens
-                    tables[r, b, : len(piece.pages)] = piece.pages
-                    start[r, b] = piece.start
-                    length[r, b] = len(piece.tokens)
-            cache, _ = self._prefill(model, cache, sharding.put(batch, self._by_replica))
-            self.counts["prefill_tokens"] += int(length.sum())
+        for first in range(0, demand.pieces, sizes.prefill_rows):
+            rows = next(n for n in sizes.prefill_batches if n >= min(demand.pieces - first, sizes.prefill_rows))
+            batch = self._inputs.pieces(rows, {r: plan.pieces[first : first + rows] for r, plan in plans.items()})
+            cache, _ = self._prefill(model, cache, self._put(batch))
+            self.counts["prefill_tokens"] += int(batch.length.sum())
+        if demand.copies:
+            pairs = self._inputs.copies(sizes.slots, {r: plan.copies for r, plan in plans.items()})
+            cache, _ = self._copy_pages(None, cache, self._put(pairs))
         return cache
 
-    def _run_copies(self, cache: Cache, plans: dict[int, Plan]) -> Cache:
-        (pairs,) = self._blank(self.sizes.slots, (2,))
-        for r, plan in plans.items():
-            pairs[r, : len(plan.copies)] = np.reshape(plan.copies, (-1, 2))
-        return self._copy_pages(None, cache, sharding.put(pairs, self._by_replica))[0]
+    def _run_remember(
+        self, table: jax.Array | None, schedulers: dict[int, Scheduler], siblings: dict[SharedPrompt, list[Draft]]
+    ) -> jax.Array:
+        """Enters the text that the device has not: prompts, tools' replies, and what was drawn without proposals."""
+        table = self._new_table() if table is None else table
+        unseen = {}
+        for r, scheduler in schedulers.items():
+            prompts = dict.fromkeys(draft.prompt for draft in scheduler.running)
+            unseen[r] = list(lookup.unseen(siblings[prompt] for prompt in prompts))
+        most = max(hosts.gather(lambda: max(map(len, unseen.values()))))
+        for first in range(0, most, _STRETCHES):
+            batch = self._inputs.stretches(
+                _STRETCHES, {r: own[first : first + _STRETCHES] for r, own in unseen.items()}
+            )
+            table, _ = self._remember(None, table, self._put(batch))
+        return table
 
     def _run_decode(
-        self, model: Transformer, cache: Cache, key: jax.Array, schedulers: dict[int, Scheduler], demand: _Demand
-    ) -> tuple[Cache, programs.Drawn]:
-        batches = self.sizes.decode_batches
-        most = demand.running
-        rows = _smallest(batches, most)
-        token, position, budget, sample, tables = slots = self._blank_slots(rows)
-        for r, scheduler in schedulers.items():
-            for b, draft in enumerate(scheduler.running):
-                token[r, b] = (draft.tokens or draft.prompt.tokens)[-1]
-                position[r, b] = draft.position
-                budget[r, b] = scheduler.budget(draft)
-                sample[r, b] = draft.sample
-                tables[r, b, : len(draft.pages)] = draft.pages
-        # Come back early when there are slots enough to refill, or when a smaller batch would do.
-        if demand.backlog:
-            floor = most - max(most // 8, 1)
-        else:
-            floor = max((size for size in batches if size < rows), default=0)
-        cache, drawn = self._decode((model, key, np.int32(floor)), cache, sharding.put(slots, self._by_replica))
+        self, shared: tuple[Any, ...], store: Store, slots: programs.Slots, proposals: int
+    ) -> tuple[Store, programs.Drawn]:
+        """A program without proposals does not get the table, so it is the same whether there is one or not."""
+        given = store if proposals else Store(store.cache, None)
+        (cache, table), drawn = self._decode[proposals](shared, given, self._put(slots))
         drawn = jax.device_get(drawn)
-        self.counts["decode_steps"] += int(drawn.length.max())
+        self.counts["decode_steps"] += int(drawn.kept.any(axis=(0, 2)).sum())
+        self.counts["answer_passes"] += int(np.count_nonzero(drawn.kept))
+        self.counts["drawn_tokens"] += int(drawn.kept.sum())
         watchdog.progress()
-        return cache, drawn
+        return Store(cache, table if proposals else store.table), drawn
 
-    def _blank_pieces(self, rows: int) -> Any:
-        return programs.Pieces(*self._blank(rows, (self.sizes.page_size,), (), (), (self._table_width,)))
-
-    def _blank_slots(self, rows: int) -> Any:
-        return programs.Slots(*self._blank(rows, (), (), (), (), (self._table_width,)))
-
-    def _blank(self, rows: int, *shapes: tuple[int, ...]) -> list[Any]:
-        return [np.zeros((len(self.replicas), rows, *shape), np.int32) for shape in shapes]
+    def _put(self, inputs: Any) -> Any:
+        return sharding.put(inputs, self._by_replica)
 
 
 def _record(scheduler: Scheduler, drawn: programs.Drawn, ending: Ending) -> list[tuple[Draft, Fate]]:
     """Appends what one replica drew to its answers."""
+    queries = drawn.tokens.shape[-1]
+    is_kept = np.arange(queries) < drawn.kept[..., None]
+    fates = []
     for b, draft in enumerate(scheduler.running):
-        tokens, logp, entropy = (x[: drawn.length[b], b].tolist() for x in drawn[1:])
+        tokens, logp, entropy = (x[:, b][is_kept[:, b]].tolist() for x in drawn[1:])
         draft.append(tokens, logp, entropy)
-    return [(draft, ending.advance(draft, int(drawn.length[b]))) for b, draft in enumerate(scheduler.running)]
+        if queries > 1:  # the device has entered them in its table
+            draft.seen = len(draft.tokens)
+        fates.append((draft, ending.advance(draft, len(tokens))))
+    return fates
 
 
 def _settle(scheduler: Scheduler, fates: list[tuple[Draft, Fate]]) -> list[Draft]:
@@ -224,14 +247,10 @@ def _settle(scheduler: Scheduler, fates: list[tuple[Draft, Fate]]) -> list[Draft
 
 def _agree(schedulers: dict[int, Scheduler], plans: dict[int, Plan]) -> _Demand:
     own = [
-        (len(plans[r].pieces), len(plans[r].copies), len(s.running), s.backlog, len(s.parked))
+        (len(plans[r].pieces), len(plans[r].copies), len(s.running), s.backlog, len(s.parked), s.context)
         for r, s in schedulers.items()
     ]
     return _Demand(*np.max(hosts.gather(lambda: np.max(own, axis=0).tolist()), axis=0).tolist())
-
-
-def _smallest(sizes: list[int], needed: int) -> int:
-    return next(size for size in sizes if size >= needed)
 
 
 @reused
@@ -240,8 +259,17 @@ def _cache_maker(shape: tuple[int, ...], dtype: DTypeLike, placed: NamedSharding
 
 
 @reused
-def _per_replica(cache: Any, program: Callable[..., tuple[Cache, Any]], *settings: Any) -> Any:
-    """Jits `program(*settings, shared, cache, inputs)` so that each replica runs it on its slice of the last two."""
+def _table_maker(shape: tuple[int, ...], placed: NamedSharding) -> Any:
+    return jax.jit(lambda: jnp.zeros(shape, jnp.uint32), out_shardings=placed)
+
+
+@reused
+def _per_replica(placed: Any, program: Callable[..., tuple[Any, Any]], *settings: Any) -> Any:
+    """Jits `program(*settings, shared, state, inputs)` so that each replica runs it on its slice of the last two.
+
+    The state is donated, and comes back as `placed` says.
+    """
+    mesh = jax.tree.leaves(placed)[0].mesh
 
     def on_slice(shared: Any, *sliced: Any) -> Any:
         own = jax.tree.map(lambda x: x[0], sliced)
@@ -251,12 +279,12 @@ def _per_replica(cache: Any, program: Callable[..., tuple[Cache, Any]], *setting
     rows = PartitionSpec(sharding.RULES["rows"])
     mapped = jax.shard_map(
         on_slice,
-        mesh=cache.mesh,
+        mesh=mesh,
         in_specs=(PartitionSpec(), rows, rows),
         out_specs=rows,
         axis_names=frozenset(sharding.RULES["rows"]),  # the tensor axis is left to the compiler
         check_vma=False,
     )
-    options = _GPU_OPTIONS if cache.mesh.devices.flat[0].platform == "gpu" else None
-    placed = (cache, sharding.replicated(cache.mesh))
-    return jax.jit(mapped, donate_argnums=1, out_shardings=placed, compiler_options=options)
+    options = _GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None
+    outputs = (placed, sharding.replicated(mesh))
+    return jax.jit(mapped, donate_argnums=1, out_shardings=outputs, compiler_options=options)

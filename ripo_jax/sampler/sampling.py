@@ -28,6 +28,12 @@ class Sampling:
     def distribution(self) -> head.Distribution:
         return head.Distribution(self.vocab, self.temperature or 1.0)
 
+    def draw_at(
+        self, logits: jax.Array, key: jax.Array, sample: jax.Array, position: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A draw whose random numbers depend on the rollout's key, the sample and the position alone."""
+        return self.draw(logits, jax.random.fold_in(jax.random.fold_in(key, sample), position))
+
     def draw(self, logits: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A token, its log-probability and the entropy, for logits [V] that `distribution` gave."""
         token = jnp.argmax(logits) if self.temperature == 0 else _categorical(self.truncate(logits), key)

@@ -8,6 +8,7 @@ import collections
 from typing import NamedTuple
 
 from ripo_jax.sampler.drafts import Draft, SharedPrompt
+from ripo_jax.sampler.pages import Pages
 
 
 class Piece(NamedTuple):
@@ -47,20 +48,25 @@ class Scheduler:
     ) -> None:
         self.running: list[Draft] = []
         self.pauses = 0
+        self.horizon = horizon  # the most tokens that a dispatch adds to an answer; it may change before a `plan`
         self._queue = queue
         self._waiting: collections.deque[Draft] = collections.deque()
         self.parked: set[Draft] = set()
         self._resting: dict[Draft, int] = {}  # those with pages but no slot, and the positions that the pages hold
         self._cached: list[SharedPrompt] = []
-        self._free = list(range(pages - 1, 0, -1))  # page 0 takes the writes of empty slots
+        self._pages = Pages(pages, page_size)
         self._slots = slots
         self._page_size = page_size
-        self._horizon = horizon
 
     @property
     def backlog(self) -> bool:
         """Whether any answer is waiting for a slot."""
         return bool(self._waiting or self._queue)
+
+    @property
+    def context(self) -> int:
+        """The tokens that the running answers attend to."""
+        return sum(draft.position + 1 for draft in self.running)
 
     def plan(self) -> Plan:
         """Fills the slots, and gives every running answer pages for its next `budget` tokens."""
@@ -85,7 +91,7 @@ class Scheduler:
 
     def budget(self, draft: Draft) -> int:
         """How many tokens the next dispatch may add to it."""
-        return min(self._horizon, draft.limit - len(draft.tokens))
+        return min(self.horizon, draft.limit - len(draft.tokens))
 
     def release(self, draft: Draft) -> None:
         """Takes back its slot and pages."""
@@ -104,7 +110,7 @@ class Scheduler:
 
     def _free_pages(self, draft: Draft) -> None:
         self._resting.pop(draft, None)
-        self._free += draft.own
+        self._pages.give_back(draft.own)
         draft.shared = []
         draft.own = []
 
@@ -116,16 +122,13 @@ class Scheduler:
     def _pages_wanted(self, draft: Draft) -> int:
         return pages_for(draft.position + self.budget(draft), self._page_size)
 
-    def _take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]
-
     def _grow(self) -> None:
         index = 0
         while index < len(self.running):
             draft = self.running[index]
             missing = self._pages_wanted(draft) - len(draft.pages)
-            if missing <= len(self._free):
-                draft.own += self._take(missing)
+            if missing <= self._pages.free:
+                draft.own += self._pages.take(max(missing, 0))
                 index += 1
             elif self._resting:
                 self._evict(next(reversed(self._resting)))
@@ -139,7 +142,7 @@ class Scheduler:
         needed = {draft.prompt for draft in (*self.running, *self._resting, first) if draft}
         for prompt in self._cached:
             if prompt not in needed:
-                self._free += prompt.pages or []
+                self._pages.give_back(prompt.pages or [])
                 prompt.pages = None
         self._cached = [prompt for prompt in self._cached if prompt in needed]
 
@@ -150,16 +153,19 @@ class Scheduler:
         prompt = draft.prompt
         prefix = draft.prompt.tokens[:-1]
         full, partial = divmod(len(prefix), self._page_size)
-        for_prompt = pages_for(len(prefix), self._page_size) if prompt.pages is None else 0
+        found = self._pages.find(prefix) if prompt.pages is None else prompt.pages
+        for_prompt = pages_for(len(prefix), self._page_size) - len(found)
         for_answer = max(self._pages_wanted(draft) - full - len(draft.own), 0)
-        if for_prompt + for_answer + spare > len(self._free):
+        if for_prompt + for_answer + spare > self._pages.free - self._pages.idle_among(found):
             return False
         if prompt.pages is None:
-            prompt.pages = self._take(for_prompt)
+            self._pages.share(found)
+            prompt.pages = found + self._pages.take(for_prompt)
+            self._pages.note(prefix, prompt.pages)
             self._cached.append(prompt)
-            plan.pieces.extend(self._pieces(prefix, 0, prompt.pages))
+            plan.pieces.extend(self._pieces(prefix, len(found) * self._page_size, prompt.pages))
         draft.shared = prompt.pages[:full]
-        draft.own = draft.own + self._take(for_answer)
+        draft.own = draft.own + self._pages.take(for_answer)
         if draft.tokens:
             cached = self._resting.pop(draft, full * self._page_size)
             plan.pieces.extend(self._pieces(prompt.tokens + draft.tokens[:-1], cached, draft.pages))

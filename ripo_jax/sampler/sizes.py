@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ripo_jax.cluster import sharding
-from ripo_jax.cluster.hardware import Machines
+from ripo_jax.cluster.hardware import Chip, Machines
 from ripo_jax.core.errors import UserError
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
@@ -17,7 +17,8 @@ from ripo_jax.sampler.scheduler import fewest_pages, pages_for
 _CPU_CACHE_BYTES = 2**31
 _TPU_TABLE_ENTRIES = 2**17  # the paged kernel keeps all page tables in 1 MiB of scalar memory; this is half
 _FILL = 0.85  # of an accelerator's memory; the rest is for the programs' temporaries, and for fragmentation
-_SMALL_MODEL = 10**7  # parameters; below this, calls and compiling outweigh what a CPU's own paths save
+_SMALL_MODEL = 10**7  # parameters; below this, calls and compiling outweigh what a CPU's faster paths save
+_SIBLINGS = 8  # the usual size of a group
 _LONG_SEQUENCE = 160  # tokens; from here on, a CPU soon wins back the minute that unrolled layers take to compile
 
 
@@ -31,13 +32,21 @@ class Sizes:
     page_size: int
     max_tokens: int  # of a prompt and its answer together
     prefill_rows: int  # pages of prompt per dispatch
-    horizon: int = 16  # tokens per decode dispatch
+    horizon: int = 16  # passes in a decode dispatch
     unrolled: bool = False  # layers; under a scan, a GPU or CPU copies each layer's weights for every token
+    siblings: int = 1  # answers that XLA's attention serves with one read of their prompt
 
     @property
     def decode_batches(self) -> list[int]:
         """The sizes that the batch shrinks through, smallest first."""
         return sorted({min(self.slots, max(-(-self.slots // part), 8)) for part in (1, 2, 4, 8)})
+
+    def decode_batch(self, running: int, backlog: bool) -> tuple[int, int]:
+        """A dispatch's rows, and the live ones at which it ends early: to refill slots, or for a smaller batch."""
+        rows = next(size for size in self.decode_batches if size >= running)
+        if backlog:
+            return rows, running - max(running // 8, 1)
+        return rows, max((size for size in self.decode_batches if size < rows), default=0)
 
     @property
     def prefill_batches(self) -> list[int]:
@@ -51,8 +60,13 @@ def token_bytes(arch: Architecture, dtype: DTypeLike, tensor: int) -> int:
     return 2 * arch.layers * own * arch.head_dim * jnp.dtype(dtype).itemsize
 
 
+def is_toy(arch: Architecture, chip: Chip) -> bool:
+    """Whether the model is so small that a plain program is the fastest."""
+    return chip.platform == "cpu" and weights.count(arch) <= _SMALL_MODEL
+
+
 def takes_cpu_paths(arch: Architecture, machines: Machines) -> bool:
-    return machines.chip.platform == "cpu" and machines.devices == 1 and weights.count(arch) > _SMALL_MODEL
+    return machines.chip.platform == "cpu" and machines.devices == 1 and not is_toy(arch, machines.chip)
 
 
 def choose(
@@ -99,4 +113,6 @@ def choose(
     pages = min(pages, slots * fewest)
     prefill_rows = pages_for(2048 if memory else 128, page_size)
     unrolled = machines.chip.platform == "gpu" or (takes_cpu_paths(arch, machines) and max_tokens >= _LONG_SEQUENCE)
-    return Sizes(tensor, slots, pages, page_size, max_tokens, prefill_rows, unrolled=unrolled)
+    has_long_prompts = max_tokens > 2 * PAGES_PER_BLOCK * page_size  # or they may have
+    siblings = _SIBLINGS if has_long_prompts and slots >= _SIBLINGS and not is_toy(arch, machines.chip) else 1
+    return Sizes(tensor, slots, pages, page_size, max_tokens, prefill_rows, unrolled=unrolled, siblings=siblings)

@@ -33,7 +33,7 @@ def of_data(reader: PromptReader, prompts: Prompts, benchmarks: Benchmarks) -> d
 def of_layout(layout: Layout) -> dict[str, Any]:
     sizes = {
         "mesh": layout.shape,
-        "sampler": dataclasses.asdict(layout.sizes),
+        "sampler": dataclasses.asdict(layout.sizes) | {"proposals": layout.speculation.options},
         "row_lengths": layout.packer.lengths,
         "remat": [layout.compute.remat(length) for length in layout.packer.lengths],
         "attention": {"train": layout.compute.attention.name, "rollout": layout.decoding.name},

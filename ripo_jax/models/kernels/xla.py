@@ -1,6 +1,7 @@
 """Attention in plain XLA, a block at a time. It runs on any device, with any shape."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,46 +9,114 @@ import jax.numpy as jnp
 from ripo_jax.models.kernels.xla_packed import MASKED, packed
 from ripo_jax.models.products import contract, on_cpu
 
-__all__ = ["PAGES_PER_BLOCK", "packed", "paged"]
+__all__ = ["PAGES_PER_BLOCK", "Siblings", "packed", "paged"]
 PAGES_PER_BLOCK = 4  # A page table's width is a multiple of this.
 
 
-def paged(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, lengths: jax.Array) -> jax.Array:
-    """Query t of q [B, T, H, D] sees the first lengths[b, t] >= 1 tokens of pages tables[b], in [K, pages, page, D].
+class Siblings(NamedTuple):
+    """Sets of rows whose tables begin with the same full pages, which are then read once for a whole set."""
 
-    The blocks of all rows form one list, which is read B at a time with a running softmax. So the cost follows the
-    sum of the contexts, and not the longest.
+    members: jax.Array  # [N, S] the rows of each set; a smaller set is padded with any row
+    pages: jax.Array  # [N] how many they share; 0 in an unused set
+    place: jax.Array  # [B] where each row stands in the flattened `members`; N × S if in no set
+
+
+class _Softmax(NamedTuple):
+    """A softmax over the keys read so far."""
+
+    top: jax.Array  # [B, K, H/K, T, 1]
+    total: jax.Array  # the same
+    mixed: jax.Array  # [B, K, H/K, T, D]
+
+    @classmethod
+    def empty(cls, grouped: jax.Array) -> "_Softmax":
+        zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
+        return cls(zeros + MASKED, zeros, jnp.zeros(grouped.shape, jnp.float32))
+
+
+def paged(
+    q: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    tables: jax.Array,
+    lengths: jax.Array,
+    siblings: Siblings | None = None,
+) -> jax.Array:
+    """Query t of row b in q [B, T, H, D] sees the first lengths[b, t] >= 1 tokens of the pages tables[b].
+
+    `keys` and `values` are [K, pages, page size, D]. With `siblings`, every query sees all that its row shares.
     """
     rows, tokens, _, size = q.shape
-    kv_heads, pool, page_size, _ = keys.shape
-    span = PAGES_PER_BLOCK * page_size
-    blocks = -(-lengths.max(axis=1) // span)
-    ends = jnp.cumsum(blocks)
-    grouped = jnp.moveaxis(q.reshape(rows, tokens, kv_heads, -1, size), 1, 3)  # [B, K, H/K, T, D]
+    grouped = jnp.moveaxis(q.reshape(rows, tokens, len(keys), -1, size), 1, 3)  # [B, K, H/K, T, D]
+    if siblings is None:
+        start, first = _Softmax.empty(grouped), jnp.zeros(rows, jnp.int32)
+    else:
+        start, first = _read_shared(grouped, keys, values, tables, siblings)
+    done = _read(start, grouped, keys, values, tables, first, lengths)
+    return jnp.moveaxis(done.mixed / done.total, 3, 1).reshape(q.shape).astype(q.dtype)
 
-    def add_blocks(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        top, total, mixed = state
+
+def _read_shared(
+    grouped: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, siblings: Siblings
+) -> tuple[_Softmax, jax.Array]:
+    """Each row's softmax over the pages that it shares, and their number. A set reads as one row with more heads."""
+    sets, members = siblings.members.shape
+    _, kv_heads, group, tokens, size = grouped.shape
+    joined = jnp.moveaxis(grouped[siblings.members], 1, 2).reshape(sets, kv_heads, members * group, tokens, size)
+    lengths = siblings.pages[:, None] * keys.shape[2]
+    first = jnp.zeros(sets, jnp.int32)
+    shared = _read(_Softmax.empty(joined), joined, keys, values, tables[siblings.members[:, 0]], first, lengths)
+
+    own_set, member = jnp.divmod(siblings.place, members)
+
+    def by_row(x: jax.Array, otherwise: float) -> jax.Array:
+        x = x.reshape(sets, kv_heads, members, group, tokens, -1)
+        return x.at[own_set, :, member].get(mode="fill", fill_value=otherwise)
+
+    softmax = _Softmax(by_row(shared.top, MASKED), by_row(shared.total, 0), by_row(shared.mixed, 0))
+    return softmax, siblings.pages.at[own_set].get(mode="fill", fill_value=0)
+
+
+def _read(
+    start: _Softmax,
+    grouped: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    tables: jax.Array,
+    first: jax.Array,
+    lengths: jax.Array,
+) -> _Softmax:
+    """Goes on with each row's tokens from its page `first` [B] up to `lengths`.
+
+    The blocks of all rows form one list, which is read B at a time. So the cost follows the sum of the contexts, and
+    not the longest.
+    """
+    rows = len(grouped)
+    kv_heads, pool, page_size, size = keys.shape
+    span = PAGES_PER_BLOCK * page_size
+    blocks = -(-jnp.maximum(lengths.max(axis=1) - first * page_size, 0) // span)
+    ends = jnp.cumsum(blocks)
+
+    def add_blocks(i: jax.Array, before: _Softmax) -> _Softmax:
         item = i * rows + jnp.arange(rows)
         row = jnp.sum(item[:, None] >= ends[:-1], axis=1)
         block = item - (ends - blocks)[row]  # past the end of the list, it is past the last row's length
-        pages = tables.reshape(rows, -1, PAGES_PER_BLOCK).at[row, block].get(mode="clip")
+        page = first[row] + block * PAGES_PER_BLOCK
+        pages = tables.at[row[:, None], page[:, None] + jnp.arange(PAGES_PER_BLOCK)].get(mode="clip")
         lines = pages[:, None] + pool * jnp.arange(kv_heads)[:, None]  # in the products' order: nothing is transposed
         k, v = (x.reshape(-1, page_size, size).at[lines].get(mode="clip") for x in (keys, values))
         k, v = (x.reshape(rows, kv_heads, span, size) for x in (k, v))
-        visible = (block * span)[:, None, None] + jnp.arange(span) < lengths[row, :, None]
+        visible = (page * page_size)[:, None, None] + jnp.arange(span) < lengths[row, :, None]
         scores = contract("bkgtd,bksd->bkgts", grouped[row], k) / math.sqrt(size)
         scores = jnp.where(visible[:, None, None], scores, MASKED)
-        new_top = top.at[row].max(scores.max(-1, keepdims=True), indices_are_sorted=True)
-        weights = jnp.exp(scores - new_top[row])
-        decay = jnp.exp(top - new_top)
-        parts = (weights.sum(-1, keepdims=True), contract("bkgts,bksd->bkgtd", weights.astype(v.dtype), v))
-        sums = (_by_owner(row, part) for part in parts)
-        return new_top, decay * total + next(sums), decay * mixed + next(sums)
+        top = before.top.at[row].max(scores.max(-1, keepdims=True), indices_are_sorted=True)
+        weights = jnp.exp(scores - top[row])
+        decay = jnp.exp(before.top - top)
+        total = _by_owner(row, weights.sum(-1, keepdims=True))
+        mixed = _by_owner(row, contract("bkgts,bksd->bkgtd", weights.astype(v.dtype), v))
+        return _Softmax(top, decay * before.total + total, decay * before.mixed + mixed)
 
-    zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
-    start = (zeros + MASKED, zeros, jnp.zeros(grouped.shape, jnp.float32))
-    _, total, mixed = jax.lax.fori_loop(0, -(-ends[-1] // rows), add_blocks, start)
-    return jnp.moveaxis(mixed / total, 3, 1).reshape(q.shape).astype(q.dtype)
+    return jax.lax.fori_loop(0, -(-ends[-1] // rows), add_blocks, start)
 
 
 def _by_owner(row: jax.Array, parts: jax.Array) -> jax.Array:
