@@ -1,6 +1,7 @@
 """Which attention kernels a device and a model allow, and what each asks of its caller."""
 
 import dataclasses
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -25,24 +26,35 @@ class Backend:
     grain: int = 16  # row lengths are multiples of this
     shares_prompts: bool = True
     answers_per_row: int | None = None
-    skips_blocks: bool = False  # whether a row costs what its segments cost, and not its length squared
+    suits_long_rows: bool = False  # whether a row costs only what its segments cost, with nothing for its square
     query_rows: int = sys.maxsize  # the queries × heads that can share one read of a key/value head's context
+    settings: tuple[tuple[str, int], ...] = ()  # the kernel's keyword arguments, where they are not its defaults
+
+    @property
+    def label(self) -> str:
+        """The name with the settings, as in `splash block=1024 fused=True`."""
+        return " ".join([self.name, *(f"{key}={value}" for key, value in self.settings)])
+
+    def using(self, **settings: int) -> "Backend":
+        return dataclasses.replace(self, settings=tuple(settings.items()))
 
     def most_queries(self, group: int) -> int:
         """The queries a row that one read of the context serves, with `group` query heads to a key/value head."""
         return max(self.query_rows // group, 1)
 
     def kernel(self, name: Literal["packed", "paged"]) -> Callable[..., jax.Array]:
-        return getattr(importlib.import_module(f"ripo_jax.models.kernels.{self.module}"), name)
+        module = importlib.import_module(f"ripo_jax.models.kernels.{self.module}")
+        return functools.partial(getattr(module, name), **dict(self.settings))
 
 
 XLA = Backend("xla", "xla")
-SPLASH = Backend("splash", "tpu", grain=512, shares_prompts=False)
-TPU_PAGED = Backend("paged", "tpu", head_sizes=(128,), query_rows=1)
+# It computes no block between two answers, but its grid still takes a step for each.
+SPLASH = Backend("splash", "splash", grain=512, shares_prompts=False)
+TPU_PAGED = Backend("paged", "tpu_paged", head_sizes=(128,), query_rows=1)
 # With heads of 64 it is right in the interpreter, but on an H100 it did not finish.
-HOPPER_PACKED = Backend("mosaic", "hopper_packed", head_sizes=(128,), grain=128, skips_blocks=True)
+HOPPER_PACKED = Backend("mosaic", "hopper_packed", head_sizes=(128,), grain=128, suits_long_rows=True)
 HOPPER_PAGED = Backend("mosaic", "hopper_paged", query_rows=64)
-CUDNN = Backend("cudnn", "cudnn", grain=512, shares_prompts=False, answers_per_row=cudnn.SEGMENTS, skips_blocks=True)
+CUDNN = Backend("cudnn", "cudnn", grain=512, shares_prompts=False, answers_per_row=cudnn.SEGMENTS, suits_long_rows=True)
 
 
 def kernels(section: Literal["train", "rollout"], chip: Chip) -> list[Backend]:

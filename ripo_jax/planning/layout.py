@@ -158,8 +158,8 @@ class Layout:
             short_tokens=self.arch.max_positions * 16,  # all rows, until `_with_remat` knows their lengths
             head_tokens=2048 if (self.machines.chip.memory or 0) > 40 * GIB else 512,
         )
-        # Where a row costs its length squared, short answers are better off in short rows.
-        options = [2048, 4096, 8192, 16384] if attention.skips_blocks else [2048, 4096]
+        # Where a row's cost grows with its length squared, short answers are better off in short rows.
+        options = [2048, 4096, 8192, 16384] if attention.suits_long_rows else [2048, 4096]
         recomputing = dataclasses.replace(compute, short_remat="full")
         return compute, max(self._fitting(compute, options) or self._fitting(recomputing, options) or [1024])
 

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import splash_attention
 
+from benchmarks import splash_blocks
 from ripo_jax.cluster import hardware
 from ripo_jax.core.errors import UserError
 from ripo_jax.models import attention, backends, comparisons
@@ -52,10 +53,45 @@ def test_hopper_paged(lengths, queries, hopper):
     assert_small(comparisons.paged_errors(backends.HOPPER_PAGED, 6, 2, 64, lengths, queries=queries))
 
 
-def test_splash(monkeypatch):
+@pytest.mark.parametrize(
+    ("length", "settings"),
+    [
+        (512, {"block": 128}),
+        (512, {"block": 128, "fused": True}),
+        pytest.param(4096, {"block": 1024, "fused": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_splash(length, settings, interpreted_splash):
+    assert_small(comparisons.packed_errors(backends.SPLASH.using(**settings), 2, 1, 64, length, jnp.float32), 1e-5)
+
+
+@pytest.fixture
+def interpreted_splash(monkeypatch):
     interpreted = functools.partial(splash_attention.make_splash_mha_single_device, interpret=True)
     monkeypatch.setattr(splash_attention, "make_splash_mha_single_device", interpreted)
-    assert_small(comparisons.packed_errors(backends.SPLASH, 4, 2, 64, length=1024, dtype=jnp.float32), 1e-5)
+
+
+@pytest.mark.parametrize("skip", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_splash_computes_no_block_between_two_answers(skip, interpreted_splash):
+    """With masking alone, the NaNs of the middle answer reach the others' values and gradients."""
+    until = np.repeat([128, 256, 384], 128)[None]
+    x = np.where(until[..., None, None] == 256, np.nan, np.ones((1, 384, 1, 64), np.float32))
+    kernel = backends.SPLASH.using(block=128, skip=skip).kernel("packed")
+
+    @jax.jit
+    def with_gradients(x, until):
+        out, pull_back = jax.vjp(lambda *qkv: kernel(*qkv, until), x, x, x)
+        return out, *pull_back(x)
+
+    assert [np.isfinite(np.asarray(y)[until != 256]).all() for y in with_gradients(x, until)] == [skip] * 4
+
+
+def test_splash_computes_just_the_blocks_of_the_packer_s_rows_that_hold_a_visible_pair():
+    rows = [until for until in splash_blocks.packed_rows(median=1024) if len(until) == 16_384][:3]
+    needed = [splash_blocks.needed(until, 512) for until in rows]
+    assert [splash_blocks.computed(until, 512) for until in rows] == needed
+    assert splash_blocks.computed(rows[0], 512, skip=False) == 32 * 33 // 2 > 2 * np.mean(needed)
 
 
 def test_tpu_paged():
