@@ -3,29 +3,17 @@
 Heads and rows are independent, so each device runs a kernel on its own share of them.
 """
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from ripo_jax.cluster import sharding
-from ripo_jax.models.backends import XLA, Backend
+from ripo_jax.models.backends import TPU_RAGGED, XLA, Backend
+from ripo_jax.models.kv_cache import Cache, InterleavedCache, spread_kv_heads
 from ripo_jax.models.transformer import Attend
-
-
-class Cache(NamedTuple):
-    """The keys and values of the sampler's sequences, in pages."""
-
-    keys: jax.Array  # [K, layers, pages, page size, D], where K is `spread_kv_heads`
-    values: jax.Array  # the same
-
-
-def spread_kv_heads(heads: int, kv_heads: int, devices: int) -> int:
-    """The key/value heads that there are once each of the `devices` has those that its query heads need."""
-    return kv_heads if heads % devices else math.lcm(kv_heads, devices)
 
 
 def packed(visible_until: jax.Array, backend: Backend = XLA) -> Attend:
@@ -50,29 +38,33 @@ def paged(tables: jax.Array, positions: jax.Array, live: jax.Array, backend: Bac
 
     `tables` [B, W] lists each row's pages; `positions` and `live` are [B, T]. Tokens that are not live go to page 0,
     which no sequence owns. Rows may be pieces of one sequence, since all are stored before any is read. A row's live
-    tokens come first, at consecutive positions. XLA serves where T is more than the back end's `most_queries`.
+    tokens come first, at consecutive positions.
     """
     positions = jnp.where(live, positions, 0)
 
-    def on_device(q: jax.Array, new: Cache, cache: Cache, where: tuple[jax.Array, ...]) -> tuple[jax.Array, Cache]:
+    def on_device(qkv: Sequence[jax.Array], cache: Cache, where: Sequence[jax.Array]) -> tuple[jax.Array, Cache]:
+        q, k, v = qkv
         tables, positions, live, layer = where
-        kv_heads, layers, pages, page_size, size = cache.keys.shape
-        # Layers are folded into pages, so that no layer's part of the cache is ever sliced out.
+        pages, page_size = cache[0].shape[2:4]
         page = layer * pages + jnp.where(live, jnp.take_along_axis(tables, positions // page_size, axis=1), 0)
-        lines = (page[..., None] + jnp.arange(kv_heads) * layers * pages) * page_size + positions[..., None] % page_size
-        stored = [old.reshape(-1, size).at[lines].set(x) for old, x in zip(cache, new, strict=True)]
-        keys, values = (x.reshape(kv_heads, -1, page_size, size) for x in stored)
-        serving = backend if q.shape[1] <= backend.most_queries(q.shape[2] // kv_heads) else XLA
-        out = serving.kernel("paged")(q, keys, values, layer * pages + tables, positions + 1)
-        return out, Cache(*(x.reshape(cache.keys.shape) for x in stored))
+        cache = cache.stored(page * page_size + positions % page_size, k, v)
+        kernel = _serving(backend, cache, queries=q.shape[1], group=q.shape[2] // k.shape[2]).kernel("paged")
+        return kernel(q, *cache.pool(), layer * pages + tables, positions + 1), cache
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, layer: jax.Array) -> tuple[jax.Array, Cache]:
         by_head = _spec(q, None, None, "heads", None)
         stored = PartitionSpec(by_head[2])
-        kernel = _per_device(on_device, (by_head, by_head, stored, PartitionSpec()), (by_head, stored))
-        return kernel(q, Cache(*_spread(q, k, v)), cache, (tables, positions, live, layer))
+        kernel = _per_device(on_device, (by_head, stored, PartitionSpec()), (by_head, stored))
+        return kernel((q, *_spread(q, k, v)), cache, (tables, positions, live, layer))
 
     return attend
+
+
+def _serving(backend: Backend, cache: Cache, queries: int, group: int) -> Backend:
+    """The given back end if it can, and else one that takes any number of queries on this layout."""
+    if isinstance(cache, InterleavedCache):
+        return backend if backend.interleaved else TPU_RAGGED
+    return backend if queries <= backend.most_queries(group) else XLA
 
 
 def _spread(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:

@@ -28,6 +28,7 @@ class Backend:
     answers_per_row: int | None = None
     suits_long_rows: bool = False  # whether a row costs only what its segments cost, with nothing for its square
     query_rows: int = sys.maxsize  # the queries × heads that can share one read of a key/value head's context
+    interleaved: bool = False  # whether the cache holds keys and values in one array
     settings: tuple[tuple[str, int], ...] = ()  # the kernel's keyword arguments, where they are not its defaults
 
     @property
@@ -51,6 +52,7 @@ XLA = Backend("xla", "xla")
 # It computes no block between two answers, but its grid still takes a step for each.
 SPLASH = Backend("splash", "splash", grain=512, shares_prompts=False)
 TPU_PAGED = Backend("paged", "tpu_paged", head_sizes=(128,), query_rows=1)
+TPU_RAGGED = Backend("ragged", "tpu_ragged", head_sizes=(128,), interleaved=True)
 # With heads of 64 it is right in the interpreter, but on an H100 it did not finish.
 HOPPER_PACKED = Backend("mosaic", "hopper_packed", head_sizes=(128,), grain=128, suits_long_rows=True)
 HOPPER_PAGED = Backend("mosaic", "hopper_paged", query_rows=64)
@@ -62,7 +64,9 @@ def kernels(section: Literal["train", "rollout"], chip: Chip) -> list[Backend]:
     training = section == "train"
     if chip.platform == "tpu":
         # v2 and v3 have too little scalar memory for page tables, and Pallas has no bfloat16 products for them.
-        return [] if chip.name in ("TPU v2", "TPU v3") else [SPLASH if training else TPU_PAGED]
+        if chip.name in ("TPU v2", "TPU v3"):
+            return []
+        return [SPLASH] if training else [TPU_PAGED, TPU_RAGGED]
     # The Hopper kernels multiply with `wgmma`, an instruction that Blackwell no longer has.
     found = [HOPPER_PACKED if training else HOPPER_PAGED] if chip.cuda == 9 else []
     if training and chip.cuda >= 8:

@@ -68,7 +68,11 @@ def paged_errors(
     width = PAGES_PER_BLOCK * -(-max(lengths) // (PAGES_PER_BLOCK * _PAGE_SIZE))
     q, k, v = _normal(dtype, (rows, queries, heads, size), *[(rows, width * _PAGE_SIZE, kv_heads, size)] * 2)
     order = np.random.default_rng(0).permutation(rows * width)
-    pool = [np.moveaxis(x.reshape(-1, _PAGE_SIZE, kv_heads, size)[order], 2, 0) for x in (k, v)]
+    pages = [x.reshape(-1, _PAGE_SIZE, kv_heads, size)[order] for x in (k, v)]
+    if backend.interleaved:
+        pool = [np.stack(pages, axis=3).reshape(-1, _PAGE_SIZE, 2 * kv_heads, size)]
+    else:
+        pool = [np.moveaxis(x, 2, 0) for x in pages]
     tables = np.argsort(order).reshape(rows, width).astype(np.int32)
     counts = np.clip(queries - np.arange(rows) % 2, 1, lengths)[:, None]
     live = np.arange(queries) < counts

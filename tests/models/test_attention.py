@@ -15,7 +15,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from benchmarks import splash_blocks
 from ripo_jax.cluster import hardware
 from ripo_jax.core.errors import UserError
-from ripo_jax.models import attention, backends, comparisons
+from ripo_jax.models import attention, backends, comparisons, kv_cache
 
 
 def assert_small(errors, tolerance=comparisons.TOLERANCE):
@@ -130,7 +130,7 @@ def test_several_queries_lower_to_one_call_of_a_kernel_or_else_to_xla(backend, p
         return attention.paged(tables, positions, positions > 0, backend)(q, k, k, cache, jnp.int32(1))
 
     q, k = (jax.ShapeDtypeStruct((8, queries, heads, 128), jnp.bfloat16) for heads in (28, 4))
-    cache = attention.Cache(*[jax.ShapeDtypeStruct((4, 2, 100, 64, 128), jnp.bfloat16)] * 2)
+    cache = kv_cache.abstract(backend, (2, 100, 64), 4, 128, jnp.bfloat16)
     traced = jax.jit(attend).trace(q, k, cache, np.zeros((8, 16), np.int32), np.zeros((8, queries), np.int32))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert len(re.findall("custom_call @(mosaic_gpu|tpu_custom_call)", text)) == calls

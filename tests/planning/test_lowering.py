@@ -12,6 +12,7 @@ import needs
 import pytest
 
 CUT = ["mesh.tensor=2", "rollout.tensor=4"]
+RAGGED = "rollout.attention=ragged"
 CHIPS = {  # the kind of device, its cores, and the name of a call to a kernel
     "v5e": ("TPU v5 lite", 1, "tpu_custom_call"),
     "v6e": ("TPU v6 lite", 1, "tpu_custom_call"),
@@ -25,7 +26,7 @@ CHIPS = {  # the kind of device, its cores, and the name of a call to a kernel
     ("devices", "recipe", "model", "keys", "longest"),
     [
         ("v5e:2x2", "ripo_qwen", "Qwen3-1.7B", ["train.remat=full"], 16_384),
-        ("v6e:4x4", "ripo_qwen", "Qwen3-8B", ["train.remat=light", *CUT], 16_384),
+        ("v6e:4x4", "ripo_qwen", "Qwen3-8B", ["train.remat=light", RAGGED, *CUT], 16_384),
         ("v5p:2x2x1", "ripo_qwen", "Qwen3-1.7B", ["train.remat=light"], 16_384),
         pytest.param("tpu7x:2x2x1", "ripo_qwen", "Qwen3-1.7B", ["train.remat=light"], 16_384, marks=pytest.mark.slow),
         ("h100:8", "ripo_qwen", "Qwen3-1.7B", ["train.remat=light"], 16_384),
@@ -45,7 +46,7 @@ def test_a_recipe_lowers_with_the_chip_s_kernels(devices, recipe, model, keys, l
 
     kernels = {name: calls.count(kernel) for name, calls in found["custom_calls"].items()}
     updates = {name: kernels.pop(name) for name in list(kernels) if name.startswith("update")}
-    assert kernels == {"weight copy": 0, "prefill": 0, "decode": 1, "optimizer": 0}
+    assert kernels == {"weight copy": 0, "prefill": int(RAGGED in keys), "decode": 1, "optimizer": 0}
     # One forwards, one for the queries' gradient, and one for the keys' and values'. Recomputing repeats the first.
     assert set(updates.values()) == {4 if "train.remat=full" in keys else 3}
     assert max(int(name.split()[1]) for name in updates) >= longest

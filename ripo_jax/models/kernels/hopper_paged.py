@@ -33,7 +33,8 @@ def paged(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, l
 
     def paged_attention(q: Ref, keys: Ref, values: Ref, tables: Ref, longest: Ref, share: Ref, *refs: Ref) -> None:
         if queries > 1:
-            lengths, *_, lengths_tile = refs
+            lengths = refs[0]
+            lengths_tile = refs[-1]
             refs = refs[1:-1]
         out, normaliser, q_tile, key_tiles, value_tiles, normaliser_tile, q_ready, filled = refs
         b, part, k = (jax.lax.axis_index(name) for name in ("row", "part", "head"))
