@@ -81,7 +81,7 @@ class Rollout:
     slots: Count | None = None  # answers decoded at once; none: 64 on a CPU, 256 per replica on accelerators
     tensor: Count | None = None  # devices per sampler replica; none: the fewest that hold the weights with ease
     cache_tokens: Count | None = None  # the cache's size per replica; none: from the device's memory
-    attention: Literal["auto", "xla", "mosaic", "paged"] = "auto"  # for decoding; auto: the best for the device
+    attention: Literal["auto", "xla", "mosaic", "paged", "ragged"] = "auto"  # for decoding; auto: the device's best
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from ripo_jax.cluster import sharding
 from ripo_jax.models import attention
-from ripo_jax.models.attention import Cache
 from ripo_jax.models.backends import Backend
+from ripo_jax.models.kv_cache import Cache
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.sampler.sampling import Sampling
 
@@ -39,14 +39,14 @@ def prefill(model: Transformer, cache: Cache, pieces: Pieces) -> tuple[Cache, No
     offsets = jnp.arange(pieces.tokens.shape[1])
     positions = pieces.start[:, None] + offsets
     attend = attention.paged(pieces.tables, positions, offsets < pieces.length[:, None])
-    return model(pieces.tokens, positions, attend, cache, dtype=cache.keys.dtype)[1], None
+    return model(pieces.tokens, positions, attend, cache, dtype=cache.dtype)[1], None
 
 
 def copy_pages(_: None, cache: Cache, pairs: jax.Array) -> tuple[Cache, None]:
     """Copies page pairs[i, 0] to page pairs[i, 1]. The list is padded with zeros."""
 
     def copy(i: jax.Array, cache: Cache) -> Cache:
-        return Cache(*(x.at[:, :, pairs[i, 1]].set(x[:, :, pairs[i, 0]]) for x in cache))
+        return jax.tree.map(lambda x: x.at[:, :, pairs[i, 1]].set(x[:, :, pairs[i, 0]]), cache)
 
     return jax.lax.fori_loop(0, jnp.count_nonzero(pairs[:, 1]), copy, cache), None
 
@@ -73,7 +73,7 @@ def decode(
         i, token, live, cache, drawn = state
         positions = (slots.position + i)[:, None]
         attend = attention.paged(slots.tables, positions, live[:, None], backend)
-        hidden, cache = model(token[:, None], positions, attend, cache, dtype=cache.keys.dtype)
+        hidden, cache = model(token[:, None], positions, attend, cache, dtype=cache.dtype)
         # A replica's devices trade their parts of the vocabulary for whole rows, and each draws for its own.
         logits = sharding.constrain(sampling.distribution.logits(hidden, model.head_matrix())[:, 0], "tokens", None)
         new = jax.vmap(draw)(logits, slots.sample, positions[:, 0])

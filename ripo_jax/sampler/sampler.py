@@ -14,10 +14,10 @@ from ripo_jax.cluster import hosts, sharding
 from ripo_jax.core import watchdog
 from ripo_jax.core.episodes import Episode
 from ripo_jax.core.reuse import reused
-from ripo_jax.models import backends
+from ripo_jax.models import backends, kv_cache
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.models.attention import Cache, spread_kv_heads
 from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
+from ripo_jax.models.kv_cache import Cache, spread_kv_heads
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.sampler import drafts, programs
 from ripo_jax.sampler.drafts import Draft
@@ -75,10 +75,11 @@ class Sampler:
         self.counts: collections.Counter[str] = collections.Counter()  # this host's work in the last rollout
 
         kv_heads = spread_kv_heads(arch.heads, arch.kv_heads, sizes.tensor)
-        shape = (len(self.replicas), kv_heads, arch.layers, sizes.pages, sizes.page_size, arch.head_dim)
-        placed = sharding.named(self._mesh, ("rows", "heads", None, None, None, None), shape)
-        self._by_replica = sharding.named(self._mesh, ("rows",), shape[:1])
-        self._new_cache = _cache_maker(shape, dtype, placed)
+        pages = (arch.layers, sizes.pages, sizes.page_size)
+        like = kv_cache.abstract(attention, pages, kv_heads, arch.head_dim, dtype, sizes.tensor)
+        placed = sharding.named(self._mesh, ("rows", "heads"), (len(self.replicas), len(like[0])))
+        self._by_replica = sharding.named(self._mesh, ("rows",), (len(self.replicas),))
+        self._new_cache = _cache_maker(len(self.replicas), like, placed)
         self._prefill = _per_replica(placed, programs.prefill)
         self._copy_pages = _per_replica(placed, programs.copy_pages)
         self._decode = _per_replica(placed, programs.decode, sampling, sizes.horizon, attention)
@@ -235,8 +236,8 @@ def _smallest(sizes: list[int], needed: int) -> int:
 
 
 @reused
-def _cache_maker(shape: tuple[int, ...], dtype: DTypeLike, placed: NamedSharding) -> Any:
-    return jax.jit(lambda: Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)), out_shardings=placed)
+def _cache_maker(replicas: int, like: Cache, placed: NamedSharding) -> Any:
+    return jax.jit(lambda: jax.tree.map(lambda x: jnp.zeros((replicas, *x.shape), x.dtype), like), out_shardings=placed)
 
 
 @reused

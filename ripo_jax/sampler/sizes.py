@@ -10,8 +10,8 @@ from ripo_jax.cluster.hardware import Machines
 from ripo_jax.core.errors import UserError
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.models.attention import spread_kv_heads
 from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
+from ripo_jax.models.kv_cache import spread_kv_heads
 from ripo_jax.sampler.scheduler import fewest_pages, pages_for
 
 _CPU_CACHE_BYTES = 2**31
