@@ -53,11 +53,12 @@ def paged(q: jax.Array, keys: jax.Array, values: jax.Array, tables: jax.Array, l
             slot = jax.lax.rem(i, _SLOTS)
             plgpu.barrier_wait(filled.at[slot])
             scores = mosaic.product(q_tile, key_tiles.at[slot].T) * mosaic.base2_scale(size)
+            key = mosaic.index(scores, 1)
             if queries > 1:
                 seen = mosaic.by_row(lengths_tile[...] - (first + i) * page_size, scores)
             else:
                 seen = remaining - i * page_size
-            scores = jnp.where(mosaic.index(scores, 1) < seen, scores, mosaic.MASKED)
+            scores = jnp.where(key < seen, scores, mosaic.MASKED)
             state = state.add(scores, value_tiles.at[slot])
             fetch(i + _SLOTS, slot)
             return state
