@@ -28,6 +28,7 @@ from ripo_jax.core.problem import Problem
 from ripo_jax.learner.learner import LearnerState
 from ripo_jax.models import backends, comparisons, costs, weights
 from ripo_jax.models.transformer import Transformer
+from ripo_jax.planning import tuning
 from ripo_jax.planning.layout import Layout, architecture
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.sampler.sizes import token_bytes
@@ -80,7 +81,8 @@ class Bench:
         values.update_from_flattened_dict({"model.path": "random", "task.train": "random", **overrides})
         config = configs.check(values)
         self.work = work
-        self.layout = Layout(config, architecture(config, work.model), hardware.present(jax.devices()))
+        layout = Layout(config, architecture(config, work.model), hardware.present(jax.devices()))
+        self.layout = tuning.tuned(layout, jax.devices(), {})
         mesh = self.layout.mesh(jax.devices())
         sampling = Sampling(self.layout.arch.vocab, stop_ids=())
         self.sampler = self.layout.sampler(mesh, sampling)
@@ -138,6 +140,8 @@ def kernels(work: Workload) -> dict[str, Any]:
         errors[f"train {backend.name}"] = comparisons.packed_errors(backend, *shape, length=4 * work.new_tokens)
     for backend in backends.kernels("rollout", chip) or [backends.XLA]:
         errors[f"rollout {backend.name}"] = comparisons.paged_errors(backend, *shape)
+        if backend.most_queries(shape[0] // shape[1]) >= 4:
+            errors[f"rollout {backend.name}, 4 queries"] = comparisons.paged_errors(backend, *shape, queries=4)
     if not all(error < comparisons.TOLERANCE for kernel in errors.values() for error in kernel.values()):
         sys.exit(f"A kernel is wrong: {errors}")
     return errors
@@ -155,7 +159,7 @@ def decode(bench: Bench) -> dict[str, Any]:
     read = cache * token_bytes(layout.arch, layout.dtype, 1)
     read += steps * replicas * costs.weights_read(layout.arch) * layout.dtype.itemsize
     return result | {
-        "attention": layout.decoding.name,
+        "attention": layout.decoding.label,
         "slots": layout.sizes.slots * replicas,
         "tokens_per_second": lengths.sum() / result["seconds"],
         "share_of_bandwidth": bench.share_of_peak(read, result["seconds"], layout.machines.chip.bandwidth),
@@ -176,7 +180,7 @@ def update(work: Workload, overrides: dict[str, Any]) -> dict[str, Any]:
     result = timed(functools.partial(bench.update, [[answer(n) for n in group] for group in lengths]), repeats=2)
     flops = 3 * costs.forward_flops(layout.arch, np.full(len(lengths), work.prompt_tokens), lengths)
     return result | {
-        "attention": layout.compute.attention.name,
+        "attention": layout.compute.attention.label,
         "remat": {length: layout.compute.remat(length) for length in layout.packer.lengths},
         "tokens_per_second": lengths.sum() / result["seconds"],
         "peak_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),

@@ -10,13 +10,16 @@ import re
 import sys
 
 import jax
-from jax.sharding import AbstractDevice, AbstractMesh, Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from ripo_jax import config_files
 from ripo_jax.cluster import hardware
+from ripo_jax.cluster.sharding import MESH_AXES
 from ripo_jax.planning import programs
 from ripo_jax.planning.layout import Layout, architecture
 from ripo_jax.storage.hub import ModelFiles
+
+PLATFORMS = {"tpu": "tpu", "gpu": "cuda"}
 
 
 def pose_as(chip, cores):
@@ -25,6 +28,17 @@ def pose_as(chip, cores):
     Mesh.abstract_mesh = property(
         lambda mesh: AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
     )
+
+
+def lowered(function, arguments, devices):
+    """The text of a function on one device of this kind, as in `v6e:2x2`. This needs no process of its own."""
+    chip = hardware.named(devices).chip
+    device = AbstractDevice(device_kind=chip.name, num_cores=1, platform=chip.platform)
+    with jax.sharding.use_abstract_mesh(
+        AbstractMesh((1, 1, 1), MESH_AXES, (AxisType.Auto,) * 3, abstract_device=device)
+    ):
+        traced = jax.jit(function).trace(*arguments)
+        return traced.lower(lowering_platforms=(PLATFORMS[chip.platform],)).as_text()
 
 
 def record_devices_seen():
@@ -48,7 +62,7 @@ def main(devices, cores, recipe, *keys):
 
     config = config_files.load(recipe, dict(key.split("=", 1) for key in keys))
     layout = Layout(config, architecture(config, ModelFiles(config.model.path).json("config.json")), machines)
-    platform = {"tpu": "tpu", "gpu": "cuda"}[machines.chip.platform]
+    platform = PLATFORMS[machines.chip.platform]
     calls = {}
     for name, program in programs.trace(layout, jax.devices()).items():
         text = program.traced.lower(lowering_platforms=(platform,)).as_text()

@@ -15,6 +15,8 @@ from ripo_jax.cluster.hardware import Chip
 from ripo_jax.core.errors import UserError
 from ripo_jax.models.kernels import cudnn
 
+Section = Literal["train", "rollout"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
@@ -59,7 +61,7 @@ HOPPER_PAGED = Backend("mosaic", "hopper_paged", query_rows=64)
 CUDNN = Backend("cudnn", "cudnn", grain=512, shares_prompts=False, answers_per_row=cudnn.SEGMENTS, suits_long_rows=True)
 
 
-def kernels(section: Literal["train", "rollout"], chip: Chip) -> list[Backend]:
+def kernels(section: Section, chip: Chip) -> list[Backend]:
     """Those that run on this chip, best first."""
     training = section == "train"
     if chip.platform == "tpu":
@@ -74,7 +76,17 @@ def kernels(section: Literal["train", "rollout"], chip: Chip) -> list[Backend]:
     return found
 
 
-def choose(section: Literal["train", "rollout"], wanted: str, chip: Chip, head_size: int, dtype: DTypeLike) -> Backend:
+def candidates(usual: Backend) -> list[Backend]:
+    """What a run under `auto` tries in the place of this one, which comes first."""
+    if usual == SPLASH:
+        larger = [SPLASH.using(block=block, fused=fused) for fused in (False, True) for block in (1024, 2048)]
+        return [usual, SPLASH.using(skip=False), *larger]
+    if usual == TPU_PAGED:
+        return [usual, *(TPU_RAGGED.using(pages=pages, queries=queries) for pages in (8, 16) for queries in (8, 32))]
+    return [usual]
+
+
+def choose(section: Section, wanted: str, chip: Chip, head_size: int, dtype: DTypeLike) -> Backend:
     """The back end that `SECTION.attention` names, or for `auto` the best that takes these shapes."""
     usable = [b for b in kernels(section, chip) if head_size in b.head_sizes and jnp.dtype(dtype) == jnp.bfloat16]
     for backend in (*usable, XLA):

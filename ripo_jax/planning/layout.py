@@ -72,9 +72,14 @@ class Layout:
     """The mesh's shape, the compute type, the kernels, and the sizes of the sampler and of the update's rows."""
 
     def __init__(
-        self, config: Config, arch: Architecture, machines: Machines, objective: objectives.Objective | None = None
+        self,
+        config: Config,
+        arch: Architecture,
+        machines: Machines,
+        objective: objectives.Objective | None = None,
+        kernels: Mapping[backends.Section, backends.Backend] | None = None,
     ) -> None:
-        """`objective` is by default the one that the config names."""
+        """`objective` and `kernels` are by default those that the config names."""
         self.config = config
         self.arch = arch
         self.machines = machines
@@ -92,7 +97,12 @@ class Layout:
         mesh = sharding.abstract_mesh(self.shape)
         self.memory = Memory(arch, mesh, self.dtype, self.objective.needs_critic, self.objective.needs_reference)
         self.resident = sum(self.memory.resident().values())
-        self.decoding = backends.choose("rollout", rollout.attention, chip, arch.head_dim, self.dtype)
+        self.kernels: dict[backends.Section, backends.Backend] = {
+            "train": backends.choose("train", config.train.attention, chip, arch.head_dim, self.dtype),
+            "rollout": backends.choose("rollout", rollout.attention, chip, arch.head_dim, self.dtype),
+            **(kernels or {}),
+        }
+        self.decoding = self.kernels["rollout"]
         self.sizes = sizes.choose(
             arch,
             machines,
@@ -130,7 +140,7 @@ class Layout:
         train = self.config.train
         rollout = self.config.rollout
         chip = self.machines.chip
-        attention = backends.choose("train", train.attention, chip, self.arch.head_dim, self.dtype)
+        attention = self.kernels["train"]
         compute, usual_tokens = self._on_accelerator(attention) if chip.memory else self._on_cpu(attention, critic)
         packer = Packer(
             rows=self.shape[0] * self.shape[1],
@@ -178,6 +188,10 @@ class Layout:
 
     def _update_bytes(self, compute: Compute, length: int) -> int:
         return self.resident + sum(self.memory.update(compute, length).values())
+
+    def spare_bytes(self, length: int) -> float:
+        """What an update with rows of this length leaves of the memory that it may plan to use."""
+        return _FILL * (self.machines.chip.memory or 0) - self._update_bytes(self.compute, length)
 
     @property
     def fullest_row(self) -> int:

@@ -1,7 +1,8 @@
 """A model and the devices that it runs on, before any of its weights are loaded."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from ripo_jax.models import backends, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.objectives import Objective
+from ripo_jax.planning import tuning
 from ripo_jax.planning.layout import Layout, architecture, compute_type, sizes_beside
 from ripo_jax.sampler.sampler import Sampler
 from ripo_jax.sampler.sampling import Sampling
@@ -30,6 +32,7 @@ class PlacedModel:
     mesh: Mesh
     dtype: np.dtype
     resident: int  # the bytes on each device that a sampler must leave alone
+    decoding: backends.Backend | None = None  # a training run's kernel, which its evaluations take too
 
     def sampling(self, temperature: float, top_p: float, top_k: int = 0) -> Sampling:
         return Sampling(self.tokenizer.size, self.tokenizer.stop_ids, temperature, top_p, top_k)
@@ -38,19 +41,29 @@ class PlacedModel:
         """One that draws as `how` says. Of `rollout` it takes only the sizes and the kernel."""
         machines = hardware.present([*self.mesh.devices.flat])
         sizes = sizes_beside(rollout, self.arch, machines, self.dtype, self.resident, answers, max_tokens)
-        attention = backends.choose("rollout", rollout.attention, machines.chip, self.arch.head_dim, self.dtype)
+        usual = backends.choose("rollout", rollout.attention, machines.chip, self.arch.head_dim, self.dtype)
+        attention = self.decoding or usual
         return Sampler(self.arch, self.mesh, self.dtype, self.sampling(how.temperature, how.top_p), sizes, attention)
 
 
 def for_training(
-    config: Config, files: ModelFiles, devices: Sequence[jax.Device], objective: Objective | None = None
+    config: Config,
+    files: ModelFiles,
+    devices: Sequence[jax.Device],
+    objective: Objective | None = None,
+    record: Mapping[str, Any] | None = None,
 ) -> tuple[PlacedModel, Layout]:
-    """On the config's mesh, beside the optimizer. A run that cannot fit is refused."""
+    """On the config's mesh, beside the optimizer. A run that cannot fit is refused.
+
+    Every host calls it. `record` is that of the run to go on from.
+    """
     arch = architecture(config, files.json("config.json", required=True))
     tokenizer = _tokenizer(files, arch)
     layout = Layout(config, arch, hardware.present(devices), objective)
     layout.check_memory()
-    return PlacedModel(files, arch, tokenizer, layout.mesh(devices), layout.dtype, layout.resident), layout
+    layout = tuning.tuned(layout, devices, record or {})
+    mesh = layout.mesh(devices)
+    return PlacedModel(files, arch, tokenizer, mesh, layout.dtype, layout.resident, layout.decoding), layout
 
 
 def for_sampling(config: Config, files: ModelFiles, devices: Sequence[jax.Device]) -> PlacedModel:

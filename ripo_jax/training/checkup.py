@@ -13,6 +13,7 @@ from ripo_jax import storage
 from ripo_jax.cluster import hardware, hosts
 from ripo_jax.config import Config, Log
 from ripo_jax.models import backends, comparisons
+from ripo_jax.planning import tuning
 from ripo_jax.planning.layout import Layout, architecture
 from ripo_jax.storage import locks
 from ripo_jax.storage.hub import ModelFiles
@@ -33,7 +34,7 @@ def run(config: Config, workdir: str) -> Iterator[Finding]:
     hosts.on_leader(lambda: locks.acquire(folder).release())()
     try:
         yield f"{workdir} can be written and read", True
-        yield from _kernels(layout)
+        yield from _kernels(tuning.tuned(layout, jax.devices(), {}))
         yield from _one_step(layout, folder)
     finally:
         if hosts.is_leader():
@@ -44,10 +45,15 @@ def _kernels(layout: Layout) -> Iterator[Finding]:
     shape = (layout.arch.heads, layout.arch.kv_heads, layout.arch.head_dim)
     training = layout.compute.attention
     decoding = layout.decoding
+    queries = min(decoding.most_queries(layout.arch.heads // layout.arch.kv_heads), 4)
     length = 1024 if training == backends.XLA else 2048
+
+    def decoding_errors() -> dict[str, float]:
+        return {f"{n} queries": comparisons.paged_errors(decoding, *shape, queries=n)["output"] for n in {1, queries}}
+
     for label, compare in (
-        (f"training attention ({training.name})", lambda: comparisons.packed_errors(training, *shape, length)),
-        (f"decoding attention ({decoding.name})", lambda: comparisons.paged_errors(decoding, *shape)),
+        (f"training attention ({training.label})", lambda: comparisons.packed_errors(training, *shape, length)),
+        (f"decoding attention ({decoding.label})", decoding_errors),
     ):
         errors = [error for host in hosts.gather(compare) for error in host.values()]
         good = all(error < comparisons.TOLERANCE for error in errors)

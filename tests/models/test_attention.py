@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import lowering
 import numpy as np
 import pytest
 from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode  # public only from JAX 0.11
@@ -114,16 +115,17 @@ def test_xla():
 
 
 @pytest.mark.parametrize(
-    ("backend", "platform", "queries", "calls"),
+    ("backend", "devices", "queries", "calls"),
     [
-        (backends.HOPPER_PAGED, "cuda", 9, 1),
-        (backends.HOPPER_PAGED, "cuda", 10, 0),
-        (backends.TPU_PAGED, "tpu", 1, 1),
-        (backends.TPU_PAGED, "tpu", 2, 0),
+        (backends.HOPPER_PAGED, "h100:1", 9, 1),
+        (backends.HOPPER_PAGED, "h100:1", 10, 0),
+        (backends.TPU_PAGED, "v5e:2x2", 1, 1),
+        (backends.TPU_PAGED, "v5e:2x2", 2, 0),
+        (backends.TPU_RAGGED, "v5e:2x2", 5, 1),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_several_queries_lower_to_one_call_of_a_kernel_or_else_to_xla(backend, platform, queries, calls):
+def test_several_queries_lower_to_one_call_of_a_kernel_or_else_to_xla(backend, devices, queries, calls):
     """With 7 query heads to a key/value head, 9 queries fit the Hopper kernel's 64 rows."""
 
     def attend(q, k, cache, tables, positions):
@@ -131,8 +133,9 @@ def test_several_queries_lower_to_one_call_of_a_kernel_or_else_to_xla(backend, p
 
     q, k = (jax.ShapeDtypeStruct((8, queries, heads, 128), jnp.bfloat16) for heads in (28, 4))
     cache = kv_cache.abstract(backend, (2, 100, 64), 4, 128, jnp.bfloat16)
-    traced = jax.jit(attend).trace(q, k, cache, np.zeros((8, 16), np.int32), np.zeros((8, queries), np.int32))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    text = lowering.lowered(
+        attend, (q, k, cache, np.zeros((8, 16), np.int32), np.zeros((8, queries), np.int32)), devices
+    )
     assert len(re.findall("custom_call @(mosaic_gpu|tpu_custom_call)", text)) == calls
 
 

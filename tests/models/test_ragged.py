@@ -80,6 +80,20 @@ def test_a_sampler_scores_as_an_uncached_pass_does_with_heads_cut_between_device
     np.testing.assert_allclose([answer.logp for answer in answers], logp, atol=1e-4)
 
 
+def test_layers_store_and_read_without_a_copy_of_the_cache(monkeypatch):
+    """As the CPU's compiler lays the program out."""
+    monkeypatch.setattr(ragged, "ragged_paged_attention", traceable)
+    cache = kv_cache.abstract(backends.TPU_RAGGED, (3, 1000, 4), 2, 8, jnp.float32)
+
+    def layers(cache, x, tables, positions):
+        attend = attention.paged(tables, positions, positions > 0, backends.TPU_RAGGED)
+        return jax.lax.fori_loop(0, 3, lambda layer, state: attend(*[state[0]] * 3, state[1], layer), (x, cache))
+
+    inputs = np.zeros((2, 3, 2, 8), np.float32), np.zeros((2, 4), np.int32), np.zeros((2, 3), np.int32)
+    used = jax.jit(layers, donate_argnums=0).lower(cache, *inputs).compile().memory_analysis()
+    assert used.temp_size_in_bytes < 4 * cache.both.size / 30
+
+
 def test_heads_that_the_kernel_cannot_tile_are_refused_with_the_fix():
     with pytest.raises(UserError, match="not 3. Set rollout.attention to auto"):
         comparisons.paged_errors(backends.TPU_RAGGED, 3, 3, 8, (1,))
