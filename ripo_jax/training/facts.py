@@ -36,7 +36,8 @@ def of_layout(layout: Layout) -> dict[str, Any]:
         "sampler": dataclasses.asdict(layout.sizes),
         "row_lengths": layout.packer.lengths,
         "remat": [layout.compute.remat(length) for length in layout.packer.lengths],
-        "attention": {"train": layout.compute.attention.name, "rollout": layout.decoding.name},
+        "attention": {section: backend.label for section, backend in layout.kernels.items()},
+        "chip": layout.machines.chip.name,
     }
     return {"sizes": sizes, **changes.facts("objective", own.version_of(layout.objective))}
 

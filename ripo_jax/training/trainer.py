@@ -278,7 +278,7 @@ class Trainer:
         config = self.config
         record = self._workdir.record
         files = identity.of_run(record, config.model.path) if record else ModelFiles(config.model.path)
-        self.model, self.layout = placed_model.for_training(config, files, devices, given.objective)
+        self.model, self.layout = placed_model.for_training(config, files, devices, given.objective, record)
 
         data_sets = DataSets(record.get("data_revisions"))
         trusted = changes.began_under_first_rules(record)
@@ -292,7 +292,7 @@ class Trainer:
         _log.info(
             "%s: %.4gM parameters in %s, on %d × %s. Attention: %s for training, %s for decoding.",
             *(config.model.path, weights.count(self.model.arch) / 1e6, self.model.dtype),
-            *(len(devices), devices[0].device_kind, self.layout.compute.attention.name, self.layout.decoding.name),
+            *(len(devices), devices[0].device_kind, self.layout.compute.attention.label, self.layout.decoding.label),
         )
         found = facts.of_model(files, record) | facts.of_data(self._reader, self.prompts, self._benchmarks)
         found |= facts.of_layout(self.layout) | self._environment.facts
