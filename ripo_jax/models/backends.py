@@ -1,6 +1,7 @@
 """Which attention kernels a device and a model allow, and what each asks of its caller."""
 
 import dataclasses
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from ripo_jax.cluster.hardware import Chip
 from ripo_jax.core.errors import UserError
 from ripo_jax.models.kernels import cudnn
 
+Section = Literal["train", "rollout"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
@@ -25,32 +28,47 @@ class Backend:
     grain: int = 16  # row lengths are multiples of this
     shares_prompts: bool = True
     answers_per_row: int | None = None
-    skips_blocks: bool = False  # whether a row costs what its segments cost, and not its length squared
+    suits_long_rows: bool = False  # whether a row costs only what its segments cost, with nothing for its square
     query_rows: int = sys.maxsize  # the queries × heads that can share one read of a key/value head's context
+    interleaved: bool = False  # whether the cache holds keys and values in one array
+    settings: tuple[tuple[str, int], ...] = ()  # the kernel's keyword arguments, where they are not its defaults
+
+    @property
+    def label(self) -> str:
+        """The name with the settings, as in `splash block=1024 fused=True`."""
+        return " ".join([self.name, *(f"{key}={value}" for key, value in self.settings)])
+
+    def using(self, **settings: int) -> "Backend":
+        return dataclasses.replace(self, settings=tuple(settings.items()))
 
     def most_queries(self, group: int) -> int:
         """The queries a row that one read of the context serves, with `group` query heads to a key/value head."""
         return max(self.query_rows // group, 1)
 
     def kernel(self, name: Literal["packed", "paged"]) -> Callable[..., jax.Array]:
-        return getattr(importlib.import_module(f"ripo_jax.models.kernels.{self.module}"), name)
+        module = importlib.import_module(f"ripo_jax.models.kernels.{self.module}")
+        return functools.partial(getattr(module, name), **dict(self.settings))
 
 
 XLA = Backend("xla", "xla")
-SPLASH = Backend("splash", "tpu", grain=512, shares_prompts=False)
-TPU_PAGED = Backend("paged", "tpu", head_sizes=(128,), query_rows=1)
+# It computes no block between two answers, but its grid still takes a step for each.
+SPLASH = Backend("splash", "splash", grain=512, shares_prompts=False)
+TPU_PAGED = Backend("paged", "tpu_paged", head_sizes=(128,), query_rows=1)
+TPU_RAGGED = Backend("ragged", "tpu_ragged", head_sizes=(128,), interleaved=True)
 # With heads of 64 it is right in the interpreter, but on an H100 it did not finish.
-HOPPER_PACKED = Backend("mosaic", "hopper_packed", head_sizes=(128,), grain=128, skips_blocks=True)
+HOPPER_PACKED = Backend("mosaic", "hopper_packed", head_sizes=(128,), grain=128, suits_long_rows=True)
 HOPPER_PAGED = Backend("mosaic", "hopper_paged", query_rows=64)
-CUDNN = Backend("cudnn", "cudnn", grain=512, shares_prompts=False, answers_per_row=cudnn.SEGMENTS, skips_blocks=True)
+CUDNN = Backend("cudnn", "cudnn", grain=512, shares_prompts=False, answers_per_row=cudnn.SEGMENTS, suits_long_rows=True)
 
 
-def kernels(section: Literal["train", "rollout"], chip: Chip) -> list[Backend]:
+def kernels(section: Section, chip: Chip) -> list[Backend]:
     """Those that run on this chip, best first."""
     training = section == "train"
     if chip.platform == "tpu":
         # v2 and v3 have too little scalar memory for page tables, and Pallas has no bfloat16 products for them.
-        return [] if chip.name in ("TPU v2", "TPU v3") else [SPLASH if training else TPU_PAGED]
+        if chip.name in ("TPU v2", "TPU v3"):
+            return []
+        return [SPLASH] if training else [TPU_PAGED, TPU_RAGGED]
     # The Hopper kernels multiply with `wgmma`, an instruction that Blackwell no longer has.
     found = [HOPPER_PACKED if training else HOPPER_PAGED] if chip.cuda == 9 else []
     if training and chip.cuda >= 8:
@@ -58,7 +76,17 @@ def kernels(section: Literal["train", "rollout"], chip: Chip) -> list[Backend]:
     return found
 
 
-def choose(section: Literal["train", "rollout"], wanted: str, chip: Chip, head_size: int, dtype: DTypeLike) -> Backend:
+def candidates(usual: Backend) -> list[Backend]:
+    """What a run under `auto` tries in the place of this one, which comes first."""
+    if usual == SPLASH:
+        larger = [SPLASH.using(block=block, fused=fused) for fused in (False, True) for block in (1024, 2048)]
+        return [usual, SPLASH.using(skip=False), *larger]
+    if usual == TPU_PAGED:
+        return [usual, *(TPU_RAGGED.using(pages=pages, queries=queries) for pages in (8, 16) for queries in (8, 32))]
+    return [usual]
+
+
+def choose(section: Section, wanted: str, chip: Chip, head_size: int, dtype: DTypeLike) -> Backend:
     """The back end that `SECTION.attention` names, or for `auto` the best that takes these shapes."""
     usable = [b for b in kernels(section, chip) if head_size in b.head_sizes and jnp.dtype(dtype) == jnp.bfloat16]
     for backend in (*usable, XLA):
