@@ -29,8 +29,11 @@ class MiniBatch:
         return None if any(None in row for row in right) else np.array(right)
 
 
-def to_batch(groups: Sequence[Group], max_new_tokens: int, mask_truncated: bool) -> Batch:
-    """The sampler's log-probs serve as the old ones, and its entropies as the current ones."""
+def to_batch(groups: Sequence[Group], max_new_tokens: int, mask_truncated: bool, carrying: bool = False) -> Batch:
+    """The sampler's log-probs serve as the old ones, and its entropies as the current ones.
+
+    With `carrying` it has importance weights, of 1, so that the same programs serve whether or not a token was carried.
+    """
     shape = (len(groups), len(groups[0].episodes), max_new_tokens)
     logp = np.zeros(shape, np.float32)
     entropy = np.zeros(shape, np.float32)
@@ -46,6 +49,7 @@ def to_batch(groups: Sequence[Group], max_new_tokens: int, mask_truncated: bool)
         "old_logp": logp,
         "sampler_logp": logp,
         "entropy": entropy,
+        "importance": np.ones(shape, np.float32) if carrying else None,
         "mask": mask,
         "rewards": np.nan_to_num([group.rewards for group in groups]),
         "levels": np.array([[_level(episode) for episode in group.episodes] for group in groups]),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ripo_jax.core.episodes import Group
+from ripo_jax.learner import importance
 from ripo_jax.learner.batches import MiniBatch
 from ripo_jax.learner.measures import Measures, Observed, measure
 from ripo_jax.learner.packing import Packer
@@ -33,21 +34,30 @@ class Gradient:
         self,
         groups: Sequence[Group],
         batch: Batch,
-        old_policy: Transformer | None = None,
+        old_policy: Transformer,
         reference: Transformer | None = None,
+        recompute_old: bool = False,
     ) -> MiniBatch:
-        """Completes some groups' part of a prepared batch with the log-probs of the models that are given."""
+        """Completes some groups' part of a prepared batch with the log-probs of the models that are given.
+
+        `old_policy` is the one at the step's start. It scores the carried tokens, and with `recompute_old` all.
+        """
         active = _or_first(~np.asarray(_idle(self.objective, batch)), np.asarray(batch.present))
         carried = np.array([[episode.carried for episode in group.episodes] for group in groups])
         fresh = np.arange(batch.mask.shape[-1]) >= carried[..., None]
+        has_carried = active & (carried > 0)
 
-        def logp(model: Transformer) -> jax.Array:
-            return self.passes.forward(model, self.packer.pack(groups, active), _old_scores(batch)).logp
+        def scores(model: Transformer, episodes: np.ndarray) -> Scores:
+            return self.passes.forward(model, self.packer.pack(groups, episodes), _old_scores(batch))
 
-        if old_policy is not None:  # a carried token keeps the log-prob of the policy that drew it
-            batch = batch.replace(old_logp=jnp.where(fresh, logp(old_policy), batch.old_logp))
+        if recompute_old or has_carried.any():
+            start = scores(old_policy, active if recompute_old else has_carried)
+            if recompute_old:
+                batch = batch.replace(old_logp=start.logp)
+            if has_carried.any():
+                batch = importance.rebased(self.objective, batch, start, ~fresh & batch.mask)
         if reference is not None:
-            batch = batch.replace(ref_logp=logp(reference))
+            batch = batch.replace(ref_logp=scores(reference, active).logp)
         return MiniBatch(groups, batch, active, fresh)
 
     def __call__(self, model: Transformer, minibatch: MiniBatch, moved: bool) -> tuple[Weights, Measures]:
@@ -56,8 +66,7 @@ class Gradient:
         if self.objective.separable:
             grads, observed = self._in_one_pass(model, minibatch)
         else:
-            is_on_policy = not moved and bool(minibatch.fresh.all())
-            grads, observed = self._by_cotangents(model, minibatch, is_on_policy)
+            grads, observed = self._by_cotangents(model, minibatch, is_on_policy=not moved)
         return grads, measure(self.objective, observed, minibatch.batch, minibatch.fresh, minibatch.right)
 
     def trace(self, length: int, batch: Batch) -> jax.stages.Traced:
@@ -97,7 +106,7 @@ class _Loss:
     objective: Objective
 
     def __call__(self, scores: Scores, batch: Batch) -> jax.Array:
-        loss, _ = self.objective(scores.logp, batch.replace(entropy=scores.entropy))
+        loss, _ = importance.weighted_loss(self.objective, scores.logp, batch.replace(entropy=scores.entropy))
         return loss
 
 

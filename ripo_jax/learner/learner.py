@@ -42,7 +42,7 @@ class Learner:
     gradient: Gradient
     optimizer: Optimizer
     critic: Critic | None
-    recompute_old: bool  # whether the old log-probs are the learner's own, and not the sampler's
+    recompute_old: bool  # whether fresh tokens' old log-probs are the learner's own, as carried tokens' always are
 
     def update(
         self, state: LearnerState, groups: Sequence[Group], key: jax.Array, step: int
@@ -65,7 +65,8 @@ class Learner:
 
     def _prepared_batch(self, state: LearnerState, groups: Sequence[Group]) -> Batch:
         """All of the step's groups as arrays, with their advantages."""
-        batch = to_batch(groups, self.config.rollout.max_new_tokens, self.config.train.mask_truncated)
+        rollout = self.config.rollout
+        batch = to_batch(groups, rollout.max_new_tokens, self.config.train.mask_truncated, rollout.spare_prompts > 0)
         if self.critic and state.critic:
             batch = batch.replace(values=self.critic.values(state.critic.model, groups, batch))
         return jax.device_get(self.gradient.prepare(batch.replace(state=state.objective)))
@@ -73,10 +74,12 @@ class Learner:
     def _minibatches(self, state: LearnerState, groups: Sequence[Group], batch: Batch) -> list[MiniBatch]:
         """All are made before the first update, while the policy is still the old one."""
         size = self.config.train.minibatch_prompts
-        old_policy = state.policy.model if self.recompute_old else None
 
         def part(span: slice) -> MiniBatch:
-            return self.gradient.minibatch(groups[span], batch.map(lambda x: x[span]), old_policy, state.reference)
+            arrays = batch.map(lambda x: x[span])
+            return self.gradient.minibatch(
+                groups[span], arrays, state.policy.model, state.reference, self.recompute_old
+            )
 
         return [part(slice(i, i + size)) for i in range(0, len(groups), size)]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ripo_jax.learner.importance import weighted_loss
 from ripo_jax.learner.passes import Scores
 from ripo_jax.objectives import Batch, Objective, diagnostics, divergences
 from ripo_jax.objectives.averages import mean
@@ -31,7 +32,7 @@ def measure(objective: Objective, observed: Observed, batch: Batch, fresh: Any, 
     """The loss, and how far the model is from the sampler. `fresh` and `right` are those of the `MiniBatch`."""
     logp = observed.in_loss.logp
     batch = batch.replace(entropy=observed.in_loss.entropy)
-    (loss, metrics), weights = jax.value_and_grad(objective, has_aux=True)(logp, batch)
+    (loss, metrics), weights = jax.value_and_grad(weighted_loss, argnums=1, has_aux=True)(objective, logp, batch)
 
     current = observed.of_model.logp
     scored = batch.mask & observed.scored[..., None]
@@ -39,7 +40,7 @@ def measure(objective: Objective, observed: Observed, batch: Batch, fresh: Any, 
     all_carried = scored.any() & ~(scored & fresh).any()
     ours = {
         "loss": loss,
-        "kl": mean(divergences.k3(current - batch.old_logp), scored),
+        "kl": mean(batch.as_if_fresh(divergences.k3(current - batch.old_logp)), scored),
         "logp_gap": jnp.where(all_carried, jnp.nan, gap),
     }
 

@@ -47,7 +47,7 @@ class Objective(abc.ABC):
         logp, batch = self.inputs(logp, batch)
         if self.tis_cap:
             weight = jnp.minimum(jnp.exp(batch.old_logp - batch.required("sampler_logp")), self.tis_cap)
-            logp = jax.lax.stop_gradient(logp) + weight * (logp - jax.lax.stop_gradient(logp))
+            logp = scale_gradient(logp, weight)
         return self._in_chunks(logp, batch, self.micro_groups) if self.micro_groups else self.loss(logp, batch)
 
     def inputs(self, logp: jax.Array, batch: Batch) -> tuple[jax.Array, Batch]:
@@ -126,6 +126,11 @@ class Objective(abc.ABC):
 
     def check_rewards(self, rewards: ArrayLike) -> None:  # noqa: B027
         """Raises a `UserError` if the objective is not defined for these rewards."""
+
+
+def scale_gradient(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x`, with the gradient that passes through it multiplied by `weight`."""
+    return jax.lax.stop_gradient(x) + weight * (x - jax.lax.stop_gradient(x))
 
 
 def require_two_values(rewards: ArrayLike, method: str, fix: str) -> None:

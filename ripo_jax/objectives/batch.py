@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from ripo_jax.core.errors import UserError
 
-_PER_TOKEN = ("old_logp", "ref_logp", "sampler_logp", "entropy", "values", "returns")
+_PER_TOKEN = ("old_logp", "ref_logp", "sampler_logp", "entropy", "values", "returns", "importance")
 
 
 @jax.tree_util.register_dataclass
@@ -21,19 +21,25 @@ class Batch:
 
     Masked positions may hold anything, NaN included.
     An answer with no live token is absent: it is in no sum, no count and no group statistic. So is a group of them.
+
+    The trainer gives a token that was carried from an earlier step as if the policy at this step's start had drawn it:
+    `old_logp` and `sampler_logp` are that policy's. It makes up for that by scaling the token's gradient by its
+    `importance`, so an objective need not.
     """
 
-    old_logp: jax.Array  # [Q, G, T] under the policy that sampled
+    old_logp: jax.Array  # [Q, G, T] under the policy at the step's start, which sampled
     mask: jax.Array  # [Q, G, T] true or 1 on live tokens; it may have holes
     rewards: jax.Array  # [Q, G]
     ref_logp: jax.Array | None = None  # [Q, G, T] under the frozen reference policy
     entropy: jax.Array | None = None  # [Q, G, T] of the current policy; the only field that carries gradient
     sampler_logp: jax.Array | None = None  # [Q, G, T] as the sampler computed them, which `old_logp` need not be
-    values: jax.Array | None = None  # [Q, G, T] the critic's, when the answers were drawn
+    values: jax.Array | None = None  # [Q, G, T] the critic's, at the step's start
     advantages: jax.Array | None = None  # [Q, G] or [Q, G, T]; the clipped family computes them unless given
     returns: jax.Array | None = None  # [Q, G, T] the critic's targets, from `Objective.prepare`
     levels: jax.Array | None = None  # [Q, G] 1 right, 2 wrong, 3 could not be graded, 4 no answer in the right format
     problems: jax.Array | None = None  # [Q] each group's index in the training set
+    # [Q, G, T] the capped importance weights of carried tokens, and 1 on the others; None without carrying
+    importance: jax.Array | None = dataclasses.field(default=None, kw_only=True)
     # The rest belong to no group.
     key: jax.Array | None = None  # for an objective that draws at random
     state: Any = None  # whatever the objective keeps between updates
@@ -52,6 +58,13 @@ class Batch:
         if (value := getattr(self, name)) is None:
             raise UserError(f"With these parameters the objective needs Batch.{name}.")
         return value
+
+    def as_if_fresh(self, x: jax.Array) -> jax.Array:
+        """[Q, G, T] values times their `importance`, so that their mean estimates that over the old policy's tokens.
+
+        The gradient stays that of `x`, since the trainer scales it.
+        """
+        return x if self.importance is None else x + jax.lax.stop_gradient((self.importance - 1) * x)
 
     def groups(self) -> "Batch":
         """A copy with only the arrays that have a leading axis of groups, which `jax.vmap` can map over."""

@@ -84,7 +84,9 @@ class Disco(Objective):
         objective = mean(per_group, batch.present.any(-1))
 
         log_ratio = logp - batch.old_logp
-        divergence = mean(-log_ratio if self.kl == "k1" else divergences.k3(log_ratio), batch.mask)
+        per_token = -log_ratio if self.kl == "k1" else divergences.k3(log_ratio)
+        # Unweighted, carried tokens would count any further move away from the policy that drew them as divergence.
+        divergence = mean(batch.as_if_fresh(per_token), batch.mask)
         penalty, penalty_metrics = self.penalty(divergence)
         loss = penalty - objective
 

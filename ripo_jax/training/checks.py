@@ -7,7 +7,6 @@ from pathlib import Path
 from ripo_jax.core.episodes import Group
 from ripo_jax.core.errors import UserError, blamed_on
 from ripo_jax.learner.gradient import try_objective
-from ripo_jax.objectives.disco import Constraint, Disco
 from ripo_jax.planning.layout import Layout
 from ripo_jax.reporting import trackers
 
@@ -20,12 +19,6 @@ def settings(layout: Layout, problems: int) -> None:
     objective = layout.objective
     if config.rollout.group_size == 1 and not objective.needs_critic:
         _log.warning("rollout.group_size is 1: an objective that compares a prompt's answers will learn nothing.")
-    if config.rollout.spare_prompts and isinstance(objective, Disco) and isinstance(objective.penalty, Constraint):
-        _log.warning(
-            "With rollout.spare_prompts, DisCO's constraint holds the policy to the older ones that drew the "
-            "carried tokens, which can slow learning a lot. Watch hinge_active, and consider a higher "
-            "objective.delta."
-        )
     batch = layout.blank_minibatch(problems)
     with blamed_on(Path(config.objective["name"].rsplit(":", 1)[0]).expanduser()):
         try_objective(objective, batch)

@@ -25,11 +25,13 @@ from ripo_jax.learner.policy_passes import policy_passes
 from ripo_jax.models import backends, head, transformer, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import MATRICES, Transformer, rope
+from ripo_jax.objectives import own
 
 LIMIT, TEMPERATURE = 40, 0.8
 PROMPT_LENGTHS = [1, 9, 5, 14]
 LENGTHS = [[40, 1, 3, 12], [2, 2, 31, 7], [5, 9, 1, 4], [1, 1, 18, 40]]
 REWARDS = [[1, 0, 0, 0], [1, 1, 0, 1], [1, 1, 1, 1], [0, 1, 1, 0]]
+CARRIED = [[25, 1, 0, 10], [0, 0, 0, 0], [5, 4, 1, 0], [1, 1, 18, 40]]  # the 10 end within a tool's reply
 # One objective for each way through the trainer. `test_objective_promises.py` checks that every other fits its way.
 KINDS = [
     ("ripo", {"micro_groups": 2, "tis_cap": 2}),  # runs inside each micro-batch, and skips uniform groups
@@ -115,7 +117,7 @@ def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_t
     wanted = {k: x for k, x in extras(batch.old_logp).items() if k != "sampler_logp" or objective.tis_cap}
     batch = gradient.prepare(batch.replace(**wanted))
     reference = place(shifted(old, -0.02)) if objective.needs_reference else None
-    minibatch = gradient.minibatch(groups, batch, None if compute.dtype == jnp.float32 else place(old), reference)
+    minibatch = gradient.minibatch(groups, batch, place(old), reference, recompute_old=compute.dtype != jnp.float32)
     grads, report = jax.device_get(gradient(place(model), minibatch, moved=model is not old))
     return grads, report.metrics
 
@@ -236,10 +238,103 @@ def test_in_bfloat16_the_trainer_s_own_old_log_probs_give_a_ratio_of_one(old):
 def test_uniform_groups_are_skipped_and_the_gap_is_still_measured(old):
     gradient = Gradient(objectives.make("ripo"), passes(old.arch, (1, 1, 1), Compute()), Packer(1, 64, 14, LIMIT))
     batch = gradient.prepare(to_batch(sampled_by(old), LIMIT, False))
-    assert gradient.minibatch(sampled_by(old), batch).active.sum(1).tolist() == [4, 4, 0, 4]
+    assert gradient.minibatch(sampled_by(old), batch, old).active.sum(1).tolist() == [4, 4, 0, 4]
     all_wrong = make_groups(PROMPT_LENGTHS, LENGTHS, np.zeros((4, 4)))  # and sampler log-probs of 0
     grads, metrics = accumulated(objectives.make("ripo"), old, old, all_wrong)
     assert metrics["logp_gap"] > 1 and not any(leaf.any() for leaf in jax.tree.leaves(grads))
+
+
+def partly_carried(start):
+    """Groups whose `CARRIED` tokens a policy before `start` drew, and the ratio of the two on each token."""
+    groups, earlier = sampled_by(start), sampled_by(shifted(start, -0.05))
+    ratio = np.ones((4, 4, LIMIT), "f")
+    for q, g in np.ndindex(4, 4):
+        now, then, n = groups[q].episodes[g], earlier[q].episodes[g], CARRIED[q][g]
+        logp, entropy = np.r_[then.logp[:n], now.logp[n:]], np.r_[then.entropy[:n], now.entropy[n:]]
+        groups[q].episodes[g] = dataclasses.replace(now, logp=logp, entropy=entropy, carried=n)
+        ratio[q, g, : len(logp)] = np.where(now.mask, np.exp(now.logp - logp), 1)
+    assert ratio.min() < 0.5 and ratio.max() > 3
+    return groups, ratio
+
+
+def with_carried(objective, model, start, groups, dtype=jnp.float32, recompute_old=False):
+    """The mini-batch, and a function that gives its gradient and metrics."""
+    packer = Packer(1, 64, 14, LIMIT, dataclasses.replace(backends.XLA, grain=64))
+    gradient = Gradient(objective, passes(start.arch, (1, 1, 1), Compute(dtype)), packer)
+    batch = jax.device_get(gradient.prepare(to_batch(groups, LIMIT, False)))
+    minibatch = gradient.minibatch(groups, batch, start, recompute_old=recompute_old)
+    return minibatch, lambda: jax.device_get(gradient(model, minibatch, moved=model is not start))
+
+
+def as_if_drawn_by(start, model, groups, derivative):
+    """The gradient of a loss with this `derivative(logp, batch)`, for a batch that knows nothing of carrying."""
+    old_logp, entropy = plain_scores(start, groups)
+    mask = to_batch(groups, LIMIT, False).mask
+    batch = objectives.Batch(old_logp, mask, np.array(REWARDS, "f"), entropy=entropy, sampler_logp=old_logp)
+    logp, pull_back = jax.vjp(lambda model: plain_scores(model, groups)[0], model)
+    return pull_back(jax.jit(derivative)(logp, batch))[0].trained()
+
+
+def wraps_capped_gspo(logp, batch):
+    return objectives.make("gspo", tis_cap=5, eps_low=0.05, eps_high=0.05)(logp, batch)
+
+
+def weighs_by_entropy(logp, batch):
+    return -jnp.sum(jax.lax.stop_gradient(batch.entropy) * logp) / 100
+
+
+@pytest.mark.parametrize(
+    ("objective", "cap", "move"),
+    [
+        (objectives.make("ripo", tis_cap=3), 3, 0.03),  # separable, with a uniform group to skip
+        (own.from_function(wraps_capped_gspo), 2, 0.03),
+        (own.from_function(weighs_by_entropy), 2, 0),  # no forward pass comes first
+    ],
+    ids=["ripo", "a built-in inside an own", "entropies"],
+)
+def test_a_carried_token_has_the_gradient_of_a_fresh_one_times_its_capped_weight(old, objective, cap, move):
+    (groups, ratio), model = partly_carried(old), shifted(old, move) if move else old
+
+    def derivative(logp, batch):
+        return np.minimum(ratio, cap) * jax.grad(lambda logp: objective(logp, batch)[0])(logp)
+
+    grads, _ = with_carried(objective, model, old, groups)[1]()
+    assert_same_gradient(grads, as_if_drawn_by(old, model, groups, derivative))
+
+
+def test_disco_s_constraint_is_on_the_weighted_divergence_from_the_step_s_start(old):
+    (groups, ratio), model = partly_carried(old), shifted(old, 0.03)
+    mask = to_batch(groups, LIMIT, False).mask
+    weight = np.minimum(ratio, 2) * mask
+    divergence = float(np.sum(weight * (plain_scores(old, groups)[0] - plain_scores(model, groups)[0])) / mask.sum())
+
+    def derivative(logp, batch):
+        of_ranking = jax.grad(lambda logp: objectives.make("disco", beta=0)(logp, batch)[0])(logp)
+        return weight * (of_ranking - 10 * (divergence - 1e-4) / mask.sum())
+
+    grads, measures = with_carried(objectives.make("disco", beta=10), model, old, groups)[1]()
+    assert divergence > 1e-2 and measures.metrics["constraint_kl"] == pytest.approx(divergence, rel=1e-4)
+    assert_same_gradient(grads, as_if_drawn_by(old, model, groups, derivative))
+
+
+@pytest.mark.parametrize("recompute_old", [False, True])
+def test_in_bfloat16_carried_tokens_are_scored_anew_and_fresh_ones_only_if_asked(old, recompute_old):
+    groups, ratio = partly_carried(old)
+    batch = with_carried(objectives.make("disco"), old, old, groups, jnp.bfloat16, recompute_old)[0].batch
+    drawn, fresh = to_batch(groups, LIMIT, False).old_logp, np.arange(LIMIT) >= np.array(CARRIED)[..., None]
+    np.testing.assert_allclose(batch.old_logp[batch.mask], plain_scores(old, groups)[0][batch.mask], atol=0.2)
+    np.testing.assert_allclose(batch.importance, np.minimum(ratio, 2), rtol=0.2)
+    assert (batch.importance[fresh] == 1).all() and (batch.sampler_logp[fresh] == drawn[fresh]).all()
+    assert (batch.old_logp[fresh] == drawn[fresh]).all() != recompute_old
+
+
+def test_only_answers_with_a_carried_token_and_a_gradient_cost_a_forward_pass(old, monkeypatch):
+    packed, pack = [], Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda *args: (packed.append(args[2].tolist()), pack(*args))[1])
+    minibatch, _ = with_carried(objectives.make("ripo"), old, old, sampled_by(old))
+    assert packed == [] and minibatch.batch.importance is None
+    with_carried(objectives.make("ripo"), old, old, partly_carried(old)[0])
+    assert packed == [[[True, True, False, True], [False] * 4, [False] * 4, [True] * 4]]
 
 
 def test_the_critic_starts_from_the_policy_and_gives_the_unsplit_gradient(old, model_dir):

@@ -79,15 +79,14 @@ def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, tra
 
 @pytest.mark.parametrize(("objective", "recompute"), [("disco", False), ("ripo", True)])
 @pytest.mark.slow
-def test_the_first_update_sees_that_the_policy_has_moved(settings, trained, tmp_path, objective, recompute):
-    """Neither the shortcut for an unmoved policy nor recomputed old log-probs may make a carried token's ratio 1."""
+def test_trust_regions_begin_at_the_step_s_start(settings, trained, tmp_path, objective, recompute):
     config = settings(objective, train__recompute_old=recompute, train__minibatch_prompts=4, rollout__slots=28, **CARRY)
     row = loop.train(config, tmp_path / "run", devices=ONE)[1]
     model, groups = trained[1]
-    counted = [g for g in groups if objective == "disco" or len(set(g.rewards)) > 1]
+    counted = [g for g in groups if len(set(g.rewards)) > 1]
     ratios = np.concatenate([logp_under(model, g, answer) - answer.logp for g in counted for answer in g.episodes])
-    assert row["kl"] == pytest.approx(np.mean(np.exp(ratios) - 1 - ratios), rel=1e-3) and row["kl"] > 1e-3
-    assert objective != "disco" or row["hinge_active"] == 1
+    assert np.mean(np.exp(ratios) - 1 - ratios) > 1e-3 and row["kl"] < 1e-8
+    assert not any(row[key] for key in row.keys() & {"hinge_active", "clipped_low", "clipped_high", "clipped_dual"})
 
 
 @pytest.mark.slow
