@@ -231,7 +231,7 @@ class Layout:
         rollout = self.config.rollout
         objective = self.objective
         groups = [batches.placeholder(1, [1] * rollout.group_size)] * self.config.train.minibatch_prompts
-        batch = batches.to_batch(groups, rollout.max_new_tokens, mask_truncated=False)
+        batch = batches.to_batch(groups, rollout.max_new_tokens, False, carrying=rollout.spare_prompts > 0)
         return batch.replace(
             ref_logp=batch.old_logp if objective.needs_reference else None,
             values=batch.old_logp if objective.needs_critic else None,
