@@ -151,8 +151,10 @@ def test_groups_of_an_earlier_step_are_known_to_be_off_policy(settings):
         moved = weights_of(trainer)
         row = trainer.update(groups[:2])
     ratios = np.concatenate([logp_under(moved, g, e) - e.logp for g in groups[:2] for e in g.episodes])
-    assert row["kl"] == pytest.approx(np.mean(np.exp(ratios) - 1 - ratios), rel=1e-3) and row["kl"] > 1e-3
-    assert (row["step"], row["hinge_active"], row["logp_gap"], row["sampling_rounds"]) == (2, 1, None, 0)
+    logp = np.concatenate([logp_under(moved, g, e) for g in groups[:2] for e in g.episodes])
+    assert np.abs(ratios).mean() > 0.1 and row["kl"] < 1e-8
+    assert row["tokens_by_decade"][0] == pytest.approx(np.mean(logp > np.log(0.1)))
+    assert (row["step"], row["hinge_active"], row["logp_gap"], row["sampling_rounds"]) == (2, 0, None, 0)
 
 
 def test_a_mistake_in_the_groups_costs_nothing(settings):
