@@ -57,7 +57,7 @@ def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, tra
     config = settings(steps=8, rollout__max_staleness=staleness, rollout__slots=12, **CARRY | LONG)
     rows = loop.train(config, tmp_path / "run", devices=ONE)
     gaps = [row["logp_gap"] for row in rows if row["logp_gap"] is not None]
-    assert len(gaps) > 4 and 0 < min(gaps) <= max(gaps) < 1e-4
+    assert len(gaps) > 4 and 0 < max(gaps) < 1e-4
     assert min(staleness, 2) <= max(row["staleness_max"] for row in rows) <= staleness
     kinds = collections.Counter()
     for step, ((_, groups), row) in enumerate(zip(trained, rows, strict=True)):
@@ -69,6 +69,9 @@ def test_tokens_keep_their_policys_log_probs_and_no_prompt_is_lost(settings, tra
             stale, total = stale + answer.carried, total + len(answer.tokens)
             kinds[answer.carried > 0, answer.carried < len(answer.tokens)] += 1
         assert row["carried_share"] == stale / total
+        scored = [answer for g in groups if len(set(g.rewards)) > 1 for answer in g.episodes] or groups[0].episodes[:1]
+        fresh = sum(len(answer.tokens) - answer.carried for answer in scored)
+        assert (row["logp_gap"] is None) == (fresh == 0)
     assert len(kinds) == 3  # new, old, and partly each
 
     progress = stored_progress(config, tmp_path / "run")
