@@ -1,19 +1,21 @@
 """The parts of the CPU benchmark: which measurements each takes, and how it holds them against its targets."""
 
+import contextlib
 import dataclasses
+import itertools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks import processes, random_model, workloads
-from benchmarks.results import Cell, Result, Target, median, ratio
+from benchmarks import processes, random_model, turns, workloads
+from benchmarks.results import Cell, Result, Target, median, ratio, ratio_of_neighbours
 from benchmarks.workloads import Sizes, Workload
 from ripo_jax.models import costs
 from ripo_jax.sampler.sizes import token_bytes
 
-NAMES = ("long", "short", "ragged", "uniform", "disco", "launch", "scaling")
-WITH_PEER = ("long", "short", "ragged")
+NAMES = ("long", "short", "ragged", "uniform", "disco", "launch", "scaling", "memory")
+IN_TURNS = ("long", "short")
 _SECONDS = "seconds"
 _COMPILING = "compiling, s"
 _MEMORY = "peak memory, GB"
@@ -23,6 +25,7 @@ _WORK = "arithmetic, GFLOP"
 _CACHE = "cache, GB"
 _GRADIENT_TOLERANCE = 1e-4
 _SLACK_GB = 0.25  # for compiling more row lengths, and a longer row's activations
+_LEVEL = 3  # percent; a peak that has grown by no more counts as level
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +38,19 @@ class Parts:
     settings: dict[str, object]  # config keys, for our side
     matrix_flops: float
     folder: Path
+    beside: dict[str, object] = dataclasses.field(default_factory=dict)  # keys with which ours takes TRL's place
+    memory_on: str = "short"
 
     def long(self) -> Result:
-        work = Workload(self.model, self.sizes.long, workloads.first_questions(self.gsm8k, self.sizes.long.prompts))
-        result = self._against_trl(work, f"the first questions of {Path(self.gsm8k).name}", rows=8, speed_up=2.5)
-        if self.with_peer:
+        source = f"the first questions of {Path(self.gsm8k).name}"
+        result = self._in_turns(self._questions(), source, rows=8, speed_up=2.5)
+        if "TRL" in result.columns:
             share = ratio(result.columns["ours"], result.columns["TRL"], _MEMORY)
             result.targets.append(Target("peak memory over TRL's", share, "at most", 0.5))
         return result
 
     def short(self) -> Result:
-        return self._against_trl(self._additions(), "additions", rows=16, speed_up=3.5)
+        return self._in_turns(self._additions(), "additions", rows=16, speed_up=3.5)
 
     def ragged(self) -> Result:
         shape = self.sizes.ragged
@@ -119,7 +124,8 @@ class Parts:
         targets = []
         for name, shape in shapes.items():
             work = Workload(model, shape, workloads.additions(shape.prompts))
-            raw[name] = processes.ours("steps", self._job(work, "grpo", {}) | {"as_a_real_model": True})
+            job = self._job(work, "grpo", {}) | {"as_a_real_model": True}
+            raw |= self._alternate({name: processes.our_steps(job)})
             tokens = sum(map(len, work.prompts)) + shape.prompts * shape.group_size * shape.new_tokens
             cache = tokens * token_bytes(work.arch, np.float32, 1) / 1e9
             columns[name] = self._steps(work, raw[name], skips=True) | {_CACHE: cache}
@@ -135,30 +141,55 @@ class Parts:
         )
         return Result(about, columns, targets, raw)
 
+    def memory(self) -> Result:
+        work = self._questions() if self.memory_on == "long" else self._additions()
+        with contextlib.closing(processes.our_steps(self._job(work, "grpo", {}))) as side:
+            steps = list(itertools.islice(side, self.sizes.memory_steps))
+        about = f"{len(steps)} GRPO steps of `{self.memory_on}`: {work.shape}."
+        return memory_over_steps(about, steps)
+
+    def _questions(self) -> Workload:
+        return Workload(self.model, self.sizes.long, workloads.first_questions(self.gsm8k, self.sizes.long.prompts))
+
     def _additions(self) -> Workload:
         return Workload(self.model, self.sizes.short, workloads.additions(self.sizes.short.prompts))
 
     def _job(self, work: Workload, objective: str, settings: dict[str, object]) -> dict[str, Any]:
         return {"argv": work.argv(self.folder, objective, settings | self.settings), "repeats": self.repeats}
 
-    def _against_trl(self, work: Workload, source: str, rows: int, speed_up: float) -> Result:
-        raw = {"ours": processes.ours("steps", self._job(work, "grpo", {}))}
-        if self.with_peer:
-            job = {"model": self.model, "questions": work.questions, "rows": rows, "repeats": self.repeats}
-            raw["TRL"] = processes.peer("trl_steps", work.shape._asdict() | job | {"prompts": work.prompts})
-        columns = {name: self._steps(work, run, skips=name == "ours") for name, run in raw.items()}
+    def _in_turns(self, work: Workload, source: str, rows: int, speed_up: float) -> Result:
+        about = f"A GRPO step on {source}: {work.shape}."
+        sides = {"ours": processes.our_steps(self._job(work, "grpo", {}))}
+        if self.beside:
+            other = " ".join(f"{key}={value}" for key, value in self.beside.items())
+            sides[other] = processes.our_steps({"argv": work.argv(self.folder, "grpo", self.settings | self.beside)})
+            speed_up = 1
+        elif self.with_peer:
+            job = {"model": self.model, "questions": work.questions, "prompts": work.prompts, "rows": rows}
+            sides["TRL"] = processes.trl_steps(work.shape._asdict() | job)
+            about += f" TRL's micro-batch is {rows} rows."
+        raw = self._alternate(sides)
+        columns = {name: self._steps(work, run, skips=name != "TRL") for name, run in raw.items()}
         targets = []
-        if self.with_peer:
-            ours, trl = columns.values()
-            targets.append(Target("speed over TRL's", ratio(trl, ours, _SECONDS), "at least", speed_up))
+        for other in list(sides)[1:]:
+            about += " The two take turns, and a ratio is the median over neighbouring steps."
+            by_time = ratio_of_neighbours(columns[other], columns["ours"], _SECONDS)
+            targets.append(Target(f"speed over that of {other}", by_time, "at least", speed_up))
             # Answers differ by chance in length and reward, and with them the work of a step.
-            targets.append(Target("the same, for equal arithmetic", ratio(ours, trl, _SHARE), "at least", speed_up))
-        about = f"A GRPO step on {source}: {work.shape}. TRL's micro-batch is {rows} rows."
+            by_work = ratio_of_neighbours(columns["ours"], columns[other], _SHARE)
+            targets.append(Target("the same, for equal arithmetic", by_work, "at least", speed_up))
         return Result(about, columns, targets, raw)
+
+    def _alternate(self, sides: dict[str, processes.Steps]) -> dict[str, dict[str, Any]]:
+        """When one side fails, the others are ended too."""
+        with contextlib.ExitStack() as stack:
+            for side in sides.values():
+                stack.callback(side.close)
+            return turns.alternate(sides, self.repeats, same_steps=bool(self.beside))
 
     def _steps(self, work: Workload, run: dict[str, Any], skips: bool) -> dict[str, Cell]:
         """The arithmetic is a forward pass to sample and three for the gradient. Groups that are skipped earn none."""
-        steps = run["steps"]
+        steps = run["timed"]
         flops = [
             work.forward_flops(step["prompts"], step["lengths"])
             + 3 * work.forward_flops(step["prompts"], step["lengths"], step["mixed"] if skips else True)
@@ -167,13 +198,14 @@ class Parts:
         tokens = [int(np.sum(step["lengths"])) for step in steps]
         seconds = [step["seconds"] for step in steps]
         column: dict[str, Cell] = {_SECONDS: seconds}
-        for key in (key for key in steps[0] if key.startswith("seconds_")):
+        for key in (key for key in steps[0] if key.startswith("seconds_") and key != "seconds_compiling"):
             column[f"  {key.removeprefix('seconds_')}"] = [step.get(key, 0) for step in steps]
         column |= self._rates(seconds, tokens, flops)
         column["mixed groups, %"] = [100 * float(np.mean(step["mixed"])) for step in steps]
-        if "compiled_in" in run:
-            column["steps not timed, as they compiled"] = len(run["compiled_in"])
-        return column | _costs(run)
+        if compiled := list(filter(turns.has_compiled, run["all"])):
+            column["steps not timed, as they compiled"] = len(compiled)
+            column[_COMPILING] = sum(step["seconds_compiling"] for step in compiled)
+        return column | {_MEMORY: max(step["peak_bytes"] for step in run["all"]) / 1e9}
 
     def _updates(self, part: str, minibatches: int) -> tuple[dict[str, Any], dict[str, dict[str, Cell]]]:
         work = self._additions()
@@ -191,6 +223,20 @@ class Parts:
             _WORK: np.divide(flops, 1e9).tolist(),
             _SHARE: (100 * np.divide(flops, seconds) / self.matrix_flops).tolist(),
         }
+
+
+def memory_over_steps(about: str, steps: list[turns.Step]) -> Result:
+    """A new shape may need more memory, so the peak is held against the highest up to the last step that compiled."""
+    peaks = [step["peak_bytes"] / 1e9 for step in steps]
+    compiled = [number for number, step in enumerate(steps, 1) if turns.has_compiled(step)]
+    last = compiled[-1]
+    spans = {f"up to step {last}": peaks[:last], "after it": peaks[last:]}
+    columns: dict[str, dict[str, Cell]] = {name: {_MEMORY: span} for name, span in spans.items() if span}
+    targets = [
+        Target("steps after the last that compiled", len(steps) - last, "at least", len(steps) // 4),
+        Target("growth of the peak in them, %", 100 * (max(peaks) / max(peaks[:last]) - 1), "at most", _LEVEL),
+    ]
+    return Result(f"{about} These compiled: {', '.join(map(str, compiled))}.", columns, targets, {"steps": steps})
 
 
 def _costs(run: dict[str, Any]) -> dict[str, Cell]:

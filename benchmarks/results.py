@@ -4,6 +4,8 @@ import dataclasses
 import statistics
 from typing import Any, Literal
 
+import numpy as np
+
 Cell = float | list[float]  # one figure, or one for each repeat
 
 
@@ -40,6 +42,11 @@ class Result:
 
 def ratio(top: dict[str, Cell], bottom: dict[str, Cell], label: str) -> float:
     return median(top[label]) / median(bottom[label])
+
+
+def ratio_of_neighbours(top: dict[str, Cell], bottom: dict[str, Cell], label: str) -> float:
+    """The median of each repeat's own ratio, from which a slow spell of the machine cancels."""
+    return float(np.median(np.divide(top[label], bottom[label])))
 
 
 def median(cell: Cell) -> float:

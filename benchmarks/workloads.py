@@ -34,9 +34,10 @@ class Sizes:
     scaling: Shape = Shape(8, 8, 100)
     thin_width: int = 128
     matrix: int = 2048  # the side of the product that measures the machine
+    memory_steps: int = 40
 
 
-TOY = Sizes(Shape(4, 8, 8), Shape(4, 4, 4), Shape(12, 1, 16), 4, 4, Shape(2, 4, 4), 16, 128)
+TOY = Sizes(Shape(4, 8, 8), Shape(4, 4, 4), Shape(12, 1, 16), 4, 4, Shape(2, 4, 4), 16, 128, 8)
 
 
 def first_questions(source: str, count: int) -> list[str]:

@@ -2,18 +2,37 @@
 
 import itertools
 import json
+import os
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import parts, random_model, tail, timing, workloads
-from benchmarks.results import Result, Target
+from benchmarks import parts, processes, random_model, tail, timing, turns, workloads
+from benchmarks.results import Result, Target, ratio_of_neighbours
 from benchmarks.workloads import TOY
 from ripo_jax import config
 from ripo_jax.models import costs
 from ripo_jax.sampler.sizes import Sizes
+
+# Its steps need the job's megabytes, and after the last it fails.
+TRAINER = """
+import json, mmap, os, sys
+from benchmarks import turns
+
+job = json.load(sys.stdin)
+for megabytes in job["needs"]:
+    with mmap.mmap(-1, (1 + megabytes) * 2**20) as block:
+        block[::1024] = b"x" * (len(block) // 1024)
+    turns.hand_over(job, {"pid": os.getpid()})
+sys.exit("out of steps")
+"""
+
+
+def trainer(needs):
+    return processes.steps([sys.executable, "-c", TRAINER], {"needs": needs})
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +69,60 @@ def test_the_table_has_medians_spreads_and_verdicts():
     ]
 
 
+def test_a_ratio_is_between_neighbours():
+    assert ratio_of_neighbours({"seconds": [2, 4, 9]}, {"seconds": [1, 3, 3]}, "seconds") == 2  # of the medians, 4 / 3
+
+
+@pytest.mark.parametrize(
+    ("same_steps", "order", "timed"),
+    [
+        (False, "a1 b1 a2 a3 b2 a4 b3 a5 b4", [[3, 5], [2, 4]]),
+        (True, "a1 b1 a2 b2 a3 b3 a4 b4 a5 b5", [[4, 5], [4, 5]]),
+    ],
+)
+def test_sides_take_turns_and_no_round_that_compiles_is_timed(same_steps, order, timed):
+    taken = []
+
+    def side(name, compiles):
+        for step in itertools.count(1):
+            taken.append(f"{name}{step}")
+            yield {"step": step, "seconds_compiling": step in compiles}
+
+    found = turns.alternate({"a": side("a", [2]), "b": side("b", [3])}, 2, same_steps)
+    assert taken == order.split()
+    assert [[step["step"] for step in run["timed"]] for run in found.values()] == timed
+    with pytest.raises(ChildProcessError, match="Only 0 of 12 rounds"):
+        turns.alternate({"a": side("a", range(99))}, 2)
+
+
+def test_a_side_that_fails_ends_the_other(toy):
+    sides = {"a": trainer([0] * 9), "b": trainer([0])}
+    pid = next(sides["a"])["pid"]
+    with pytest.raises(ChildProcessError, match="status 1:\nout of steps"):
+        toy._alternate(sides)
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can forget a peak.")
+def test_each_step_has_its_own_peak():
+    steps = trainer([0, 40, 0])
+    before, during, after = (next(steps)["peak_bytes"] / 2**20 for _ in range(3))
+    steps.close()
+    assert (during - before, after - before) == pytest.approx((40, 0), abs=4)
+
+
+@pytest.mark.parametrize(
+    ("peaks", "compiled", "values", "met"),
+    [([4, 5, 3, 5.1], [1, 3], [1, 2], True), ([4, 4, 5, 4], [1], [3, 25], False), ([1, 2, 3, 4], [4], [0, 0], False)],
+)
+def test_memory_is_level_only_if_it_stays_so_after_the_last_new_shape(peaks, compiled, values, met):
+    steps = [{"peak_bytes": 1e9 * peak, "seconds_compiling": n in compiled} for n, peak in enumerate(peaks, 1)]
+    targets = parts.memory_over_steps("", steps).targets
+    assert [target.value for target in targets] == pytest.approx(values)
+    assert all(target.met for target in targets) == met
+
+
 def test_skipped_groups_earn_no_arithmetic(toy):
     work = workloads.Workload(toy.model, TOY.short, workloads.additions(2))
     lengths = [[3, 4], [1, 2]]
@@ -75,8 +148,9 @@ def test_the_command_times_steps_and_outlives_a_failed_part(tmp_path, capsys):
     assert record["machine"]["flops"] > 0 and "jax" in record["machine"]["versions"]
     assert "missing.jsonl" in record["parts"]["long"]["error"]
     run = record["parts"]["short"]["raw"]["ours"]
-    assert len(run["steps"]) == 2 and run["compiled_in"][0] == 1 and run["peak_bytes"] > 1e8
-    for step in run["steps"]:
+    assert len(run["timed"]) == 2 and run["all"][0]["seconds_compiling"] > 0
+    for step in run["timed"]:
+        assert step["seconds_compiling"] == 0 and step["peak_bytes"] > 1e8
         assert sorted(map(int, step["prompts"])) == list(range(TOY.short.prompts))
         assert np.shape(step["lengths"]) == TOY.short[:2]
     assert "share of matrix speed" in capsys.readouterr().out

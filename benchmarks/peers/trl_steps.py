@@ -4,7 +4,6 @@ import importlib.metadata
 import json
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -12,11 +11,16 @@ import torch
 import transformers
 import trl
 
+from benchmarks import turns
+
 
 class Recorder(transformers.TrainerCallback):
-    def __init__(self, group_size: int) -> None:
-        self.steps: list[dict[str, Any]] = []
-        self._group_size = group_size
+    """Times each step, and waits between them."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._job = job
+        self._group_size = job["group_size"]
+        self._versions = {name: importlib.metadata.version(name) for name in ("trl", "transformers", "torch")}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._start = time.perf_counter()
@@ -26,23 +30,21 @@ class Recorder(transformers.TrainerCallback):
         generated = time.perf_counter() - self._start
         rewards = [float(len(completion[0]["content"]) % 2) for completion in completions]
         groups = [slice(i, i + self._group_size) for i in range(0, len(rewards), self._group_size)]
-        self.steps.append(
-            {
-                "seconds_rollout": generated,
-                "prompts": number[:: self._group_size],
-                "lengths": [list(map(len, completion_ids[group])) for group in groups],
-                "mixed": [len(set(rewards[group])) > 1 for group in groups],
-            }
-        )
+        self._step: turns.Step = {
+            "seconds_rollout": generated,
+            "prompts": number[:: self._group_size],
+            "lengths": [list(map(len, completion_ids[group])) for group in groups],
+            "mixed": [len(set(rewards[group])) > 1 for group in groups],
+        }
         return rewards
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         seconds = time.perf_counter() - self._start
-        step = self.steps[-1]
-        step.update(seconds=seconds, seconds_update=seconds - step["seconds_rollout"])
+        self._step.update(seconds=seconds, seconds_update=seconds - self._step["seconds_rollout"])
+        turns.hand_over(self._job, self._step | {"versions": self._versions})
 
 
-def measure(job: dict[str, Any]) -> dict[str, Any]:
+def main(job: dict[str, Any]) -> None:
     torch.set_num_threads(job["threads"])
     chats = [[{"role": "user", "content": question}] for question in job["questions"]]
     settings = trl.GRPOConfig(
@@ -62,20 +64,17 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
         learning_rate=1e-6,
         lr_scheduler_type="constant",
         weight_decay=0.01,
-        max_steps=1 + job["repeats"],
+        max_steps=1_000_000,  # the benchmark ends the process when it has its timings
         save_strategy="no",
         report_to="none",
     )
-    recorder = Recorder(job["group_size"])
+    recorder = Recorder(job)
     problems = datasets.Dataset.from_dict({"prompt": chats, "number": list(range(len(chats)))})
     trainer = trl.GRPOTrainer(job["model"], recorder.parity, settings, problems, callbacks=[recorder])
     if trainer.processing_class.apply_chat_template(chats, add_generation_prompt=True)["input_ids"] != job["prompts"]:
         sys.exit("TRL's prompts do not have the same tokens as ours.")
     trainer.train()
-    versions = {name: importlib.metadata.version(name) for name in ("trl", "transformers", "torch")}
-    return {"steps": recorder.steps[1:], "versions": versions}
 
 
 if __name__ == "__main__":
-    job = json.load(sys.stdin)
-    Path(job["out"]).write_text(json.dumps(measure(job)))
+    main(json.load(sys.stdin))
