@@ -12,7 +12,8 @@ _TRIM_THRESHOLD = -1
 _MMAP_MAX = -4
 _ARENA_MAX = -8
 
-_GROWTH = 1.1
+_GROWTH_AT_PEAK = 1.02
+_GROWTH_AFTER_STEP = 1.1
 
 
 def keep_freed_memory() -> None:
@@ -28,22 +29,36 @@ def keep_freed_memory() -> None:
 
 
 class Trimmer:
-    """Hands the heap's gaps back to the system, once the process is a tenth larger than one step needs.
+    """Hands the heap's gaps back to the system, once the process is larger than one step needs.
 
-    Small blocks split the memory that is kept, so large arrays find no room in it and the heap grows with the steps.
+    Aligning an array leaves a few bytes beside it, which glibc gives to small blocks. Those outlive the array and split
+    the memory that is kept, so the largest arrays find no room in it and the heap grows with the steps.
     """
 
     def __init__(self) -> None:
         self._active = _cpu_with_glibc()
-        self._needed = 0  # bytes; measured by the first step, and by each that follows a trim
+        self._has_trimmed = False
+        self._needed = 0  # bytes; measured by the first call, and by each that follows a trim
+
+    def at_peak(self) -> None:
+        """For when the most arrays are live. Then little of what is free is needed again, so a trim is cheap.
+
+        The first call always trims, since loading and compiling leave gaps.
+        """
+        self._trim_beyond(_GROWTH_AT_PEAK if self._has_trimmed else 0)
 
     def after_step(self) -> None:
+        """For work whose peak lies within one program. After a trim, the next step faults all its memory in again."""
+        self._trim_beyond(_GROWTH_AFTER_STEP)
+
+    def _trim_beyond(self, growth: float) -> None:
         if not self._active:
             return
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
         self._needed = self._needed or resident
-        if resident > _GROWTH * self._needed:
+        if resident > growth * self._needed:
             ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+            self._has_trimmed = True
             self._needed = 0
 
 

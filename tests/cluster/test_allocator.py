@@ -23,16 +23,21 @@ held = []
 for size in json.loads(sys.argv[1]):
     block = b"x" * (size * 2**20)
     del block
-    trimmer.after_step()
+    getattr(trimmer, sys.argv[2])()
     held.append(megabytes() - start)
 print(json.dumps(held))
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The settings are glibc's.")
-def test_freed_memory_is_kept_until_the_process_has_grown_by_a_tenth():
-    sizes = [200, 210, 50, 260, 300, 310, 400]
-    held = [200, 210, 210, 0, 300, 310, 0]
-    command = [sys.executable, "-c", STEPS, json.dumps(sizes)]
+@pytest.mark.parametrize(
+    ("when", "sizes", "held"),
+    [
+        ("after_step", [100, 105, 25, 130, 150, 155, 200], [100, 105, 105, 0, 150, 155, 0]),
+        ("at_peak", [20, 100, 101, 25, 106, 50], [0, 100, 101, 101, 0, 50]),
+    ],
+)
+def test_freed_memory_is_kept_until_the_process_has_grown(when, sizes, held):
+    command = [sys.executable, "-c", STEPS, json.dumps(sizes), when]
     output = subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     assert json.loads(output) == pytest.approx(held, abs=4)
