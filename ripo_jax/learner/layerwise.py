@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from ripo_jax.cluster import allocator
 from ripo_jax.core import watchdog
 from ripo_jax.learner.packing import MicroBatch
 from ripo_jax.learner.passes import Compute, Passes, Scores, merge, read_scores
@@ -49,6 +50,7 @@ class Layerwise(Passes):
         self._arch = arch
         self._distribution = distribution
         self._cotangents = jax.jit(lambda loss, *inputs: jax.grad(loss)(*inputs), static_argnums=0)
+        self._trimmer = allocator.Trimmer()
 
     def forward(self, model: Transformer, micros: Sequence[MicroBatch], out: Any) -> Any:
         out = self.replicate(out)
@@ -62,8 +64,11 @@ class Layerwise(Passes):
     ) -> tuple[Weights, Any]:
         out, other = self.replicate((out, other))
         grads = self._zeros()
+        longest = max(micros, key=lambda micro: micro.tokens.size, default=None)
         for micro in micros:
             out, kept = self._one_forward(model, micro, out, keep=True)
+            if micro is longest:
+                self._trimmer.at_peak()
             self._one_backward(model, micro, kept, self._cotangents(loss, out, other), grads)
             watchdog.progress()
         return grads, out

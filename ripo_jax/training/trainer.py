@@ -161,7 +161,8 @@ class Trainer:
         try:
             with watch("update"):  # a request to stop waits for it
                 result = self.learner.update(before, groups, self._keys(step)[1], step)
-                self._trimmer.after_step()
+                if not self.layout.compute.layerwise:  # those passes trim the heap themselves
+                    self._trimmer.after_step()
         except BaseException:
             if not any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(before)):
                 self._state = before  # it failed before the optimizer's first step

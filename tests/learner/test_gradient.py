@@ -14,6 +14,7 @@ import twins
 from hypothesis import strategies as st
 
 from ripo_jax import config, objectives
+from ripo_jax.cluster import allocator
 from ripo_jax.core.episodes import Episode, Group
 from ripo_jax.learner import layerwise
 from ripo_jax.learner.batches import to_batch
@@ -158,10 +159,13 @@ def test_micro_batch_size_and_mesh_change_nothing(old, name, mesh, tokens):
 )
 def test_a_call_for_each_layer_changes_nothing(case, remat, tied, tmp_path, monkeypatch):
     monkeypatch.setattr(layerwise, "_GRAIN", 32)  # so that the head takes fewer tokens than a row has
+    peaks = []
+    monkeypatch.setattr(allocator.Trimmer, "at_peak", lambda self: peaks.append(self))
     old = tiny.load(tiny.write_model(tmp_path, tie_word_embeddings=tied))
     objective, groups, model = objectives.make(case[0], **case[1]), sampled_by(old), shifted(old, 0.03)
     loss, expected = unsplit(objective, model, old, groups)
     grads, metrics = accumulated(objective, model, old, groups, tokens=96, layerwise=True, short_remat=remat)
+    assert len(peaks) == 1  # for all the rows
     assert_same_gradient(grads, expected)
     np.testing.assert_allclose(metrics["loss"], loss, rtol=1e-4)
 
