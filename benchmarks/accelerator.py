@@ -224,7 +224,8 @@ def main() -> None:
     hardware.claim_gpu_memory()
     work = Workload(TOY, 4, 2, 8, 16, 16, 48) if arguments.toy else Workload(QWEN3_1_7B)
     overrides = dict(item.split("=") for item in arguments.set)
-    short = functools.cache(lambda: Bench(work, work.new_tokens, overrides))
+    # Random weights write no real text, so what proposals gain on them would mean nothing.
+    short = functools.cache(lambda: Bench(work, work.new_tokens, {"rollout.speculate": 0} | overrides))
     parts: dict[str, Callable[[], dict[str, Any]]] = {
         "peer": lambda: peer(work),
         "kernels": lambda: {"device": jax.devices()[0].device_kind, "jax": jax.__version__} | kernels(work),

@@ -15,9 +15,7 @@ from benchmarks import tail
 from benchmarks.accelerator import QWEN3_1_7B
 from ripo_jax import config_files
 from ripo_jax.cluster import hardware
-from ripo_jax.models.backends import XLA
 from ripo_jax.planning.layout import Layout, architecture
-from ripo_jax.sampler import speculation
 from ripo_jax.sampler.drafts import Draft, SharedPrompt
 from ripo_jax.sampler.scheduler import Scheduler
 from ripo_jax.sampler.sizes import Sizes
@@ -101,7 +99,7 @@ def main() -> None:
         lengths = np.array(list(itertools.islice(coming, config.rollout.prompts)))
         time = PassTime.of(layout.arch, machines.chip, layout.dtype, sizes.tensor)
         setting = (lengths, sizes, machines.devices // sizes.tensor, time)
-        auto = speculation.choose("auto", layout.arch, machines.chip, layout.dtype, sizes, XLA)
+        auto = layout.most_speculation(sizes)
         plain = simulate(*setting, PLAIN, np.zeros(0)).seconds
         for share in given.shares:
             seconds, gain = simulate(*setting, auto, share * np.array(USUAL_RATES))

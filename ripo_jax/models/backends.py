@@ -83,6 +83,8 @@ def candidates(usual: Backend) -> list[Backend]:
         return [usual, SPLASH.using(skip=False), *larger]
     if usual == TPU_PAGED:
         return [usual, *(TPU_RAGGED.using(pages=pages, queries=queries) for pages in (8, 16) for queries in (8, 32))]
+    if usual == HOPPER_PAGED:  # so that a fault with several queries costs only speculation
+        return [usual, dataclasses.replace(usual, name="mosaic, one query", query_rows=1)]
     return [usual]
 
 

@@ -52,7 +52,7 @@ def plan(config: configs.Config, devices: str | None, median: int | None, compil
         "attention": {"train": layout.compute.attention.name, "rollout": layout.decoding.name},
         "memory": {
             "resident": layout.memory.resident(),
-            "rollout": layout.memory.rollout(sizes, layout.speculation),
+            "rollout": layout.memory.rollout(sizes, layout.most_speculation(sizes)),
             "update": layout.memory.update(layout.compute, layout.fullest_row),
         },
         "peaks": layout.peaks(),

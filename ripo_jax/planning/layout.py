@@ -115,7 +115,15 @@ class Layout:
             cache_tokens=rollout.cache_tokens,
         )
         self.speculation = speculation.choose(rollout.speculate, arch, chip, self.dtype, self.sizes, self.decoding)
+        self._decoding_is_open = rollout.attention == "auto" and "rollout" not in (kernels or {})
         self.compute, self.packer = self._update_sizes()
+
+    def most_speculation(self, sizes: sizes.Sizes) -> speculation.Speculation:
+        """For estimates: a run that has yet to try its kernels may get one that takes more queries."""
+        candidates = backends.candidates(self.decoding) if self._decoding_is_open else [self.decoding]
+        widest = max(candidates, key=lambda backend: backend.query_rows)
+        wanted = self.config.rollout.speculate
+        return speculation.choose(wanted, self.arch, self.machines.chip, self.dtype, sizes, widest)
 
     def _check_sizes(self) -> None:
         rollout = self.config.rollout
@@ -206,7 +214,7 @@ class Layout:
 
     def peaks(self) -> dict[str, int]:
         """Estimated bytes on a device, in each phase of a step."""
-        rollout = self.resident + sum(self.memory.rollout(self.sizes, self.speculation).values())
+        rollout = self.resident + sum(self.memory.rollout(self.sizes, self.most_speculation(self.sizes)).values())
         return {"rollout": rollout, "update": self._update_bytes(self.compute, self.fullest_row)}
 
     def check_memory(self) -> None:

@@ -26,7 +26,8 @@ def text(plan: dict[str, Any]) -> str:
         f"With prompts of {assumed['prompt']} tokens, and answers with a median of {assumed['median']} and a mean of "
         f"{assumed['mean']:.0f}:",
         f"  about {sampler['typical_answers']} answers are decoded at once",
-        f"  a typical pass checks {sampler['proposals']} proposals, for about {sampler['tokens_per_pass']:.2g} token(s) each",
+        f"  a typical pass checks {sampler['proposals']} proposals an answer, and keeps about "
+        f"{sampler['tokens_per_pass']:.2g} token(s), if they are right as often as in recorded maths answers",
         f"  {plan['padding_share']:.0%} of the update's rows is padding",
     ]
     if seconds := plan["least_seconds"]:

@@ -13,7 +13,6 @@ from ripo_jax.config import Config
 from ripo_jax.core.errors import UserError
 from ripo_jax.models import costs
 from ripo_jax.planning.layout import Layout, sizes_beside
-from ripo_jax.sampler import speculation
 from ripo_jax.sampler.sizes import Sizes
 from ripo_jax.sampler.speculation import Acceptance, PassTime
 from ripo_jax.tasks import prompts as prompt_sources
@@ -103,13 +102,10 @@ def _sampling(layout: Layout, sizes: Sizes, prompts: np.ndarray, answers: np.nda
 
 def mean_pass(layout: Layout, sizes: Sizes, prompts: np.ndarray, answers: np.ndarray) -> Passes:
     """The fewest passes that the longest answer, the slots and the cache allow, if proposals are right as usual."""
-    chip = layout.machines.chip
     replicas = layout.machines.devices // sizes.tensor
     tokens = answers.sum() / replicas
     cached = costs.cached_tokens_read(prompts, answers) / replicas
     steps = float(max(answers.max(), tokens / sizes.slots, cached / (sizes.pages * sizes.page_size)))
-    wanted = layout.config.rollout.speculate
-    proposing = speculation.choose(wanted, layout.arch, chip, layout.dtype, sizes, layout.decoding)
-    proposals = proposing.proposals(math.ceil(tokens / steps), cached / steps, Acceptance())
+    proposals = layout.most_speculation(sizes).proposals(math.ceil(tokens / steps), cached / steps, Acceptance())
     gain = Acceptance().tokens_per_pass(proposals)
     return Passes(steps / gain, float(tokens / steps), cached / steps, proposals, gain)

@@ -1,6 +1,6 @@
 """Settles `attention=auto` on the devices that are present, where a chip has several kernels or settings.
 
-A choice changes no size, so `plan` holds without it.
+A choice changes no size, and `plan` allows for the most speculation that one can bring.
 """
 
 import math
@@ -9,19 +9,18 @@ from typing import Any
 
 import jax
 
+from ripo_jax.config import Rollout
 from ripo_jax.models import backends, fastest
+from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.backends import Backend, Section
-from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
 from ripo_jax.models.kv_cache import spread_kv_heads
 from ripo_jax.models.trials import PackedTrial, PagedTrial, Trial
 from ripo_jax.planning.layout import Layout
-from ripo_jax.sampler.scheduler import pages_for
+from ripo_jax.sampler.sizes import Sizes
 
 
 def tuned(layout: Layout, devices: Sequence[jax.Device], record: Mapping[str, Any]) -> Layout:
     """Every host calls it. `record` is that of the run to go on from, or empty."""
-    device = next(device for device in devices if device.process_index == jax.process_index())
-    software = f"{layout.machines.chip.name}, jax {jax.__version__}, {device.client.platform_version}"
     chosen: dict[Section, Backend] = {}
     for section, usual in layout.kernels.items():
         candidates = backends.candidates(usual)
@@ -32,9 +31,25 @@ def tuned(layout: Layout, devices: Sequence[jax.Device], record: Mapping[str, An
             chosen[section] = kept[0]
         else:
             fitting = [backend for backend in candidates if _fits(layout, backend)]
-            with jax.default_device(device):
-                chosen[section] = fastest.choose(fitting, _trial(layout, section), software)
+            chosen[section] = _fastest(fitting, _trial(layout, section), devices)
     return Layout(layout.config, layout.arch, layout.machines, layout.objective, chosen) if chosen else layout
+
+
+def decoding(
+    usual: Backend, rollout: Rollout, arch: Architecture, sizes: Sizes, devices: Sequence[jax.Device]
+) -> Backend:
+    """The kernel for a sampler that belongs to no training run. Every host calls it."""
+    candidates = backends.candidates(usual)
+    if rollout.attention != "auto" or len(candidates) == 1:
+        return usual
+    return _fastest(candidates, _paged_trial(rollout, arch, sizes), devices)
+
+
+def _fastest(candidates: Sequence[Backend], trial: Trial, devices: Sequence[jax.Device]) -> Backend:
+    device = next(device for device in devices if device.process_index == jax.process_index())
+    software = f"{device.device_kind}, jax {jax.__version__}, {device.client.platform_version}"
+    with jax.default_device(device):
+        return fastest.choose(candidates, trial, software)
 
 
 def _earlier_choice(record: Mapping[str, Any], section: Section, chip: str) -> str | None:
@@ -46,18 +61,21 @@ def _earlier_choice(record: Mapping[str, Any], section: Section, chip: str) -> s
 
 
 def _trial(layout: Layout, section: Section) -> Trial:
-    sizes = layout.sizes
-    if section == "train":
-        lengths = layout.packer.lengths
-        usual = next(length for length in lengths if length >= layout.packer.row_tokens)
-        return PackedTrial(*_heads(layout, layout.shape[2]), tuple(sorted({usual, lengths[-1]})), sizes.max_tokens)
-    width = PAGES_PER_BLOCK * pages_for(sizes.max_tokens, PAGES_PER_BLOCK * sizes.page_size)
-    return PagedTrial(*_heads(layout, sizes.tensor), sizes.slots, sizes.page_size, width, proposes=True)
+    if section == "rollout":
+        return _paged_trial(layout.config.rollout, layout.arch, layout.sizes)
+    lengths = layout.packer.lengths
+    usual = next(length for length in lengths if length >= layout.packer.row_tokens)
+    heads = _heads(layout.arch, layout.shape[2])
+    return PackedTrial(*heads, tuple(sorted({usual, lengths[-1]})), layout.sizes.max_tokens)
 
 
-def _heads(layout: Layout, tensor: int) -> tuple[int, int, int]:
+def _paged_trial(rollout: Rollout, arch: Architecture, sizes: Sizes) -> Trial:
+    heads = _heads(arch, sizes.tensor)
+    return PagedTrial(*heads, sizes.slots, sizes.page_size, sizes.table_width, proposes=rollout.speculate != 0)
+
+
+def _heads(arch: Architecture, tensor: int) -> tuple[int, int, int]:
     """One device's query heads and key/value heads, and their size."""
-    arch = layout.arch
     parts = 1 if arch.heads % tensor else tensor
     return arch.heads // parts, spread_kv_heads(arch.heads, arch.kv_heads, tensor) // parts, arch.head_dim
 
@@ -67,6 +85,6 @@ def _fits(layout: Layout, backend: Backend) -> bool:
     settings = dict(backend.settings)
     if not settings.get("fused"):
         return True
-    heads, _, size = _heads(layout, layout.shape[2])
+    heads, _, size = _heads(layout.arch, layout.shape[2])
     token = heads * size * layout.dtype.itemsize
     return all(n // math.gcd(n, settings["block"]) * n * token <= layout.spare_bytes(n) for n in layout.packer.lengths)

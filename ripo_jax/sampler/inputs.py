@@ -12,7 +12,7 @@ import numpy as np
 from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK, Siblings
 from ripo_jax.sampler import lookup, programs
 from ripo_jax.sampler.drafts import Draft, SharedPrompt
-from ripo_jax.sampler.scheduler import Piece, Scheduler, pages_for
+from ripo_jax.sampler.scheduler import Piece, Scheduler
 from ripo_jax.sampler.sizes import Sizes
 
 
@@ -24,7 +24,7 @@ class Inputs:
     sizes: Sizes
 
     def pieces(self, rows: int, by_replica: Mapping[int, Sequence[Piece]]) -> programs.Pieces:
-        tokens, start, length, tables = self._zeros(rows, (self.sizes.page_size,), (), (), (self._table_width,))
+        tokens, start, length, tables = self._zeros(rows, (self.sizes.page_size,), (), (), (self.sizes.table_width,))
         for r, pieces in by_replica.items():
             for b, piece in enumerate(pieces):
                 tokens[r, b, : len(piece.tokens)] = piece.tokens
@@ -49,7 +49,7 @@ class Inputs:
         return lookup.Stretches(group, text, length)
 
     def slots(self, rows: int, schedulers: Mapping[int, Scheduler]) -> programs.Slots:
-        recent, tables = self._zeros(rows, (lookup.REACH,), (self._table_width,))
+        recent, tables = self._zeros(rows, (lookup.REACH,), (self.sizes.table_width,))
         position, budget, sample, group = self._zeros(rows, (), (), (), ())
         for r, scheduler in schedulers.items():
             for b, draft in enumerate(scheduler.running):
@@ -73,10 +73,6 @@ class Inputs:
                 pages[r, n] = len(scheduler.running[own[0]].shared)
                 place[r, own] = n * size + np.arange(len(own))
         return Siblings(members, pages, place)
-
-    @property
-    def _table_width(self) -> int:
-        return PAGES_PER_BLOCK * pages_for(self.sizes.max_tokens, PAGES_PER_BLOCK * self.sizes.page_size)
 
     def _zeros(self, rows: int, *shapes: tuple[int, ...]) -> list[Any]:
         return [np.zeros((self.replicas, rows, *shape), np.int32) for shape in shapes]

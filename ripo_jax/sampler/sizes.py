@@ -37,6 +37,11 @@ class Sizes:
     siblings: int = 1  # answers that XLA's attention serves with one read of their prompt
 
     @property
+    def table_width(self) -> int:
+        """The entries of an answer's list of pages."""
+        return PAGES_PER_BLOCK * pages_for(self.max_tokens, PAGES_PER_BLOCK * self.page_size)
+
+    @property
     def decode_batches(self) -> list[int]:
         """The sizes that the batch shrinks through, smallest first."""
         return sorted({min(self.slots, max(-(-self.slots // part), 8)) for part in (1, 2, 4, 8)})

@@ -17,9 +17,12 @@ TWO = {"hosts": 2, "devices": 2}
 
 @pytest.mark.slow
 def test_two_hosts_outlive_a_preemption_and_agree_with_one(model_dir, tmp_path):
-    """With dynamic sampling the hosts keep different groups, and with three prompts their shares are unequal."""
+    """With dynamic sampling the hosts keep different groups, and with three prompts their shares are unequal.
+
+    The two speculate, and the one does not.
+    """
     sizes = {"rollout__prompts": 3, "train__minibatch_prompts": 3, "rollout__group_size": 6, "rollout__slots": 12}
-    layout = {"mesh__fsdp": 2, "mesh__tensor": 2, "rollout__tensor": 2}
+    layout = {"mesh__fsdp": 2, "mesh__tensor": 2, "rollout__tensor": 2, "rollout__speculate": 3}
     sizes |= {"task__eval": str(tmp_path / "problems.jsonl"), "eval__samples": 3}
     config = processes.holding_config(
         model_dir, tmp_path, "dapo", steps=5, train__learning_rate=1e-4, **sizes, **layout
@@ -36,9 +39,10 @@ def test_two_hosts_outlive_a_preemption_and_agree_with_one(model_dir, tmp_path):
     with processes.launched(tmp_path, flag, f"--workdir={run}", **TWO) as (first, second):
         assert "Resuming after step 2" in first.ends_with(0) and "Mean reward" not in second.ends_with(0)
 
+    config = dataclasses.replace(config, rollout=dataclasses.replace(config.rollout, speculate=0))
     one = loop.train(config, tmp_path / "one")
     two = tiny.rows(run / "metrics.jsonl")
-    assert max(row["sampling_rounds"] for row in one) > 1
+    assert max(row["sampling_rounds"] for row in one) > 1 and min(row["tokens_per_pass"] for row in two) > 1
     for step, (ours, theirs) in enumerate(zip(two, one, strict=True), 1):
         assert tiny.rollouts(run, step) == tiny.rollouts(tmp_path / "one", step)
         for key in ("step", "reward", "entropy", "response_tokens", "loss", "grad_norm"):

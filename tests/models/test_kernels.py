@@ -139,3 +139,20 @@ def test_paged_attention_matches_plain_attention_however_it_sums_blocks(monkeypa
     plain = jax.jit(jax.nn.dot_product_attention)(q, k, v, key_value_seq_lengths=lengths)
     paged = jax.jit(lambda *inputs: xla.paged(*inputs))  # a new function, or the other case's program would be reused
     np.testing.assert_allclose(paged(q, keys, values, tables, lengths[:, None]), plain, atol=1e-5)
+
+
+def test_siblings_that_read_their_prompt_together_get_plain_attention():
+    """Rows 0, 2 and 3 share five pages, and 1 and 5 one. Row 4 is in no set, and the last set is unused."""
+    q = normal(0, 6, 2, 4, 8)
+    keys = normal(1, 2, 72, 2, 8)
+    values = normal(2, 2, 72, 2, 8)
+    tables = np.random.default_rng(0).permutation(72).reshape(6, 12)
+    tables[[2, 3], :5] = tables[0, :5]
+    tables[5, :1] = tables[1, :1]
+    lengths = np.array([[23], [3], [11], [19], [1], [14]]) + np.arange(2)
+    k, v = (np.moveaxis(x[:, tables].reshape(2, 6, 24, 8), 0, 2) for x in (keys, values))
+    plain = jax.jit(jax.nn.dot_product_attention)(q, k, v, mask=np.arange(24) < lengths[:, None, :, None])
+    members = np.array([[0, 2, 3], [1, 5, 0], [0, 0, 0]])
+    siblings = xla.Siblings(members, pages=np.array([5, 1, 0]), place=np.array([0, 3, 1, 2, 9, 4]))
+    tables[[2, 3, 5], 0] = 0  # only a set's first row tells where the shared pages are
+    np.testing.assert_allclose(jax.jit(xla.paged)(q, keys, values, tables, lengths, siblings), plain, atol=1e-5)

@@ -46,7 +46,8 @@ def test_a_recipe_lowers_with_the_chip_s_kernels(devices, recipe, model, keys, l
 
     kernels = {name: calls.count(kernel) for name, calls in found["custom_calls"].items()}
     updates = {name: kernels.pop(name) for name in list(kernels) if name.startswith("update")}
-    assert kernels == {"weight copy": 0, "prefill": int(RAGGED in keys), "decode": 1, "optimizer": 0}
+    speculating = {"speculate": 1, "remember": 0} if RAGGED in keys or devices.startswith("h100") else {}
+    assert kernels == {"weight copy": 0, "prefill": int(RAGGED in keys), "decode": 1, "optimizer": 0} | speculating
     # One forwards, one for the queries' gradient, and one for the keys' and values'. Recomputing repeats the first.
     assert set(updates.values()) == {4 if "train.remat=full" in keys else 3}
     assert max(int(name.split()[1]) for name in updates) >= longest

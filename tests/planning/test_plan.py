@@ -15,6 +15,7 @@ from ripo_jax.cluster import hardware
 from ripo_jax.models import comparisons, costs, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.planning import report
+from ripo_jax.sampler.speculation import USUAL_RATES
 
 GIB = 2**30
 QWEN3_8B = 8_190_735_360  # parameters
@@ -43,6 +44,17 @@ def test_the_figures_follow_from_the_model_s_shape(plan):
     assert min(figures["peaks"].values()) > 0.7 * 31.25 * GIB and max(figures["peaks"].values()) < 0.9 * 31.25 * GIB
     dense = 8 * QWEN3_8B * 1024 * figures["assumed_tokens"]["mean"] / (16 * 918e12)
     assert dense < figures["least_seconds"]["update"] < 1.3 * dense
+
+
+@pytest.mark.parametrize("devices", ["v6e:4x4", "h100:8"])
+def test_speculation_saves_the_reads_of_the_tokens_that_it_gains_and_takes_memory(plan, devices):
+    auto, plain = (
+        plan("Qwen3-1.7B", f"--devices={devices}", SHORT_STEP, f"--config.rollout.speculate={n}") for n in ("auto", 0)
+    )
+    gain = 1 + np.cumprod(USUAL_RATES[: auto["sampler"]["proposals"]]).sum()
+    assert [figures["sampler"]["tokens_per_pass"] for figures in (auto, plain)] == pytest.approx([gain, 1])
+    assert 1.5 < plain["least_seconds"]["rollout"] / auto["least_seconds"]["rollout"] < gain
+    assert auto["peaks"]["rollout"] > plain["peaks"]["rollout"]
 
 
 def test_a_tpu7x_chip_is_two_devices_and_is_billed_once(plan):

@@ -140,8 +140,18 @@ def test_a_resumed_run_keeps_its_kernels_on_the_same_kind_of_chip(monkeypatch):
 
 
 def test_nothing_is_tried_for_a_named_kernel_or_where_there_is_no_choice(monkeypatch):
-    for layout in (planned(train__attention="splash", rollout__attention="ragged"), planned("h100:8")):
+    for layout in (planned(train__attention="splash", rollout__attention="ragged"), planned("a100:8")):
         assert tuned(monkeypatch, layout, -1) is layout
+
+
+def test_a_sampler_outside_training_tries_its_kernels_too(monkeypatch):
+    layout = planned("h100:8")
+    monkeypatch.setattr(fastest, "choose", lambda candidates, *_: candidates[-1])
+    rest = (layout.arch, layout.sizes, jax.devices())
+    chosen = tuning.decoding(layout.decoding, layout.config.rollout, *rest)
+    assert (chosen.module, chosen.most_queries(2)) == ("hopper_paged", 1)
+    named = dataclasses.replace(layout.config.rollout, attention="mosaic")
+    assert tuning.decoding(layout.decoding, named, *rest) == backends.HOPPER_PAGED
 
 
 def test_a_fused_backward_pass_is_tried_only_if_its_gradients_fit(monkeypatch):

@@ -25,6 +25,7 @@ from ripo_jax.sampler.sampler import Sampler
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.sampler.scheduler import fewest_pages
 from ripo_jax.sampler.sizes import Sizes
+from ripo_jax.sampler.speculation import Speculation
 from ripo_jax.storage.hub import ModelFiles
 from ripo_jax.training import loop
 
@@ -61,8 +62,9 @@ def tokenizer(model_dir):
 
 
 @functools.cache
-def sampler(arch, mesh=(), **changes):
-    return Sampler(arch, tiny.mesh(*mesh), np.float32, SAMPLING, dataclasses.replace(SIZES, **changes))
+def sampler(arch, mesh=(), proposals=0, **changes):
+    sizes = dataclasses.replace(SIZES, **changes)
+    return Sampler(arch, tiny.mesh(*mesh), np.float32, SAMPLING, sizes, speculation=Speculation((proposals,)))
 
 
 def stream(model, tokenizer, tool, **changes):
@@ -123,17 +125,22 @@ def assert_as_expected(answers, expected):
         assert answer.finished == (why in ("eos", "stop"))
 
 
-@pytest.mark.parametrize("change", [{}, {"pages": fewest_pages(48, 4)}, {"mesh": (1, 2, 1), "horizon": 2}], ids=str)
+@pytest.mark.parametrize("change", [{}, {"pages": fewest_pages(48, 4)}, {"mesh": (1, 2, 1), "horizon": 2, "proposals": 3}], ids=str)
 def test_episodes_are_those_of_a_plain_loop(model_dir, tokenizer, expected, change):
     model = tiny.load(model_dir, tiny.mesh(*change.get("mesh", ())))
     assert_as_expected(answers_of(stream(model, tokenizer, Echo(), **change)), expected)
-    assert (sampler(model.arch, **change).counts["pauses"] > 0) == ("pages" in change)
+    counts = sampler(model.arch, **change).counts
+    assert (counts["pauses"] > 0) == ("pages" in change)
+    assert (counts["drawn_tokens"] > counts["answer_passes"]) == ("proposals" in change)
 
 
 def test_decoding_goes_on_from_the_cache(model, tokenizer):
-    """Of a reply and the token before it, all but the reply's last token is prefilled; a prompt, once for 8 slots."""
+    """Of a reply and the token before it, all but the reply's last token is prefilled; a prompt, once for 8 slots.
+
+    The second 8 answers to a prompt find its full pages.
+    """
     answers = answers_of(stream(model, tokenizer, Echo()))
-    prompts = SIZE // SIZES.slots * sum(len(prompt) - 1 for prompt in PROMPTS)
+    prompts = sum(len(prompt) - 1 + (len(prompt) - 1) % SIZES.page_size for prompt in PROMPTS)
     assert sampler(model.arch).counts["prefill_tokens"] == prompts + sum((~a.mask).sum() for a in answers)
 
 

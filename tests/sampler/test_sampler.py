@@ -15,6 +15,7 @@ from ripo_jax.sampler.sampler import Sampler
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.sampler.scheduler import fewest_pages
 from ripo_jax.sampler.sizes import Sizes, choose
+from ripo_jax.sampler.speculation import PLAIN, Speculation
 
 SAMPLING = Sampling(tiny.VOCAB, (tiny.EOS, tiny.END))
 SIZES = Sizes(tensor=1, slots=20, pages=400, page_size=4, max_tokens=70, prefill_rows=4, horizon=5)
@@ -25,8 +26,9 @@ LIMIT = 40
 
 
 @functools.cache
-def sampler(arch, sampling=SAMPLING, mesh=(), dtype=jnp.float32, **changes):
-    return Sampler(arch, tiny.mesh(*mesh), dtype, sampling, dataclasses.replace(SIZES, **changes))
+def sampler(arch, sampling=SAMPLING, mesh=(), dtype=jnp.float32, speculation=PLAIN, **changes):
+    sizes = dataclasses.replace(SIZES, **changes)
+    return Sampler(arch, tiny.mesh(*mesh), dtype, sampling, sizes, speculation=speculation)
 
 
 def generate(model, seed=0, **settings):
@@ -93,9 +95,52 @@ def test_a_cache_with_room_for_one_full_answer_gives_the_same_answers(model):
     assert_scored_as_by_the_twin(model, answers)
 
 
-def test_a_group_shares_its_prompt(model):
+def test_a_group_shares_its_prompt_and_prompts_share_their_first_pages(model):
+    """The second and the fourth begin with the same page."""
     generate(model)
-    assert sampler(model.arch).counts["prefill_tokens"] == sum(len(prompt) - 1 for prompt in PROMPTS)
+    assert sampler(model.arch).counts["prefill_tokens"] == sum(len(prompt) - 1 for prompt in PROMPTS) - SIZES.page_size
+
+
+class Changeable(Speculation):
+    """Another number of proposals for each dispatch."""
+
+    def proposals(self, rows, context, acceptance):
+        return self.options[context % len(self.options)]
+
+
+@pytest.mark.parametrize(
+    ("how", "speculation", "change"),
+    [
+        ({}, Speculation((3,)), {"siblings": 2, "page_size": 2, "pages": fewest_pages(SIZES.max_tokens, 2) + 9}),
+        ({"temperature": 0.6}, Changeable((0, 7)), {}),
+        ({"top_p": 0.7, "top_k": 6}, Speculation((1,)), {"mesh": (1, 2, 2), "tensor": 2, "unrolled": True}),
+    ],
+    ids=["with pauses and shared reads", "now and then", "on a mesh"],
+)
+def test_speculation_changes_no_answer(model, model_dir, how, speculation, change):
+    sampling = dataclasses.replace(SAMPLING, **how)
+    settings = {"sampling": sampling, "speculation": speculation, "slots": 8, **change}
+    answers = generate(tiny.load(model_dir, tiny.mesh(*change.get("mesh", ()))), **settings)
+    counts = sampler(model.arch, **settings).counts
+    assert counts["answer_passes"] < counts["drawn_tokens"] == sum(map(len, tokens(answers)))
+    assert (counts["pauses"] > 0) == ("pages" in change)
+    assert tokens(answers) == tokens(generate(model, sampling=sampling, slots=8))
+    assert {answer.finished for answer in answers} == {True, False}
+    assert_scored_as_by_the_twin(model, answers, sampling.temperature)
+
+
+def test_right_proposals_end_at_a_stop_and_at_the_limit(model):
+    """Every answer has the same text, and a slot takes them in turn. So each but the first finds it all in the table."""
+    text = [*range(3, 12), tiny.END, 12, 13]
+
+    class Scripted(Sampling):
+        def draw_at(self, logits, key, sample, position):
+            return jnp.array(text)[position], *super().draw_at(logits, key, sample, position)[1:]
+
+    scripted = sampler(model.arch, Scripted(tiny.VOCAB, (tiny.END,)), speculation=Speculation((3,)), slots=1)
+    (answers,) = scripted.generate(model, [[0]], 3, np.array([[LIMIT, LIMIT, 7]]), jax.random.key(0))
+    assert tokens(answers) == [text[:10], text[:10], text[:7]]
+    assert scripted.counts["answer_passes"] == 10 + 3 + 2
 
 
 def test_new_weights_leave_nothing_of_the_old(model):

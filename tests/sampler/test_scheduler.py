@@ -10,16 +10,17 @@ from ripo_jax.sampler.drafts import Draft, SharedPrompt
 from ripo_jax.sampler.scheduler import Scheduler, fewest_pages
 
 
-def simulate(groups, slots, spare_pages, page_size, horizon, calls=None):
+def simulate(groups, slots, spare_pages, page_size, horizon, calls=None, common=0):
     """`groups` is [(prompt length, [answer lengths])]. Checks every read, and returns the work that was done.
 
     With `calls` = (n, reply, delay) an answer calls a tool at every multiple of n tokens, and what was drawn past that
-    is dropped. A reply of up to `reply` tokens comes up to `delay` dispatches later.
+    is dropped. A reply of up to `reply` tokens comes up to `delay` dispatches later. Every other prompt begins with
+    the same `common` tokens, and with `common` the horizon changes between dispatches.
     """
     limit = max(n for _, lengths in groups for n in lengths)
     queue, lengths = collections.deque(), []
     for q, (size, answers) in enumerate(groups):
-        prompt = SharedPrompt([("prompt", q, i) for i in range(size)])
+        prompt = SharedPrompt([("prompt", q % 2 if i < common else q, i) for i in range(size)])
         queue.append([Draft(prompt, len(lengths) + g, limit) for g in range(len(answers))])
         lengths += answers
     drafts = [draft for group in queue for draft in group]
@@ -37,6 +38,8 @@ def simulate(groups, slots, spare_pages, page_size, horizon, calls=None):
             reply = [("reply", draft.sample, len(draft.tokens) + i) for i in range(calls[1])]
             draft.tokens += reply[: lengths[draft.sample] - len(draft.tokens)]
             (scheduler.release if len(draft.tokens) == lengths[draft.sample] else scheduler.resume)(draft)
+        if common:
+            scheduler.horizon = horizon * (1 + work["dispatches"] % 3)
         plan = scheduler.plan()
         for piece in plan.pieces:
             cells.update({cell(piece.pages, piece.start + i): token for i, token in enumerate(piece.tokens)})
@@ -72,9 +75,16 @@ def simulate(groups, slots, spare_pages, page_size, horizon, calls=None):
     page_size=st.integers(1, 5),
     horizon=st.integers(1, 6),
     calls=st.none() | st.tuples(st.integers(1, 8), st.integers(0, 9), st.integers(0, 4)),
+    common=st.integers(0, 12),
 )
-def test_every_answer_reads_its_own_context_and_ends(groups, slots, spare_pages, page_size, horizon, calls):
-    simulate(groups, slots, spare_pages, page_size, horizon, calls)
+def test_every_answer_reads_its_own_context_and_ends(groups, slots, spare_pages, page_size, horizon, calls, common):
+    simulate(groups, slots, spare_pages, page_size, horizon, calls, common)
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+def test_the_full_pages_of_a_common_beginning_are_prefilled_once(slots):
+    """Also where the prompt that first had them has long ended."""
+    assert simulate([(15, [5] * 2)] * 6, slots, 100, 4, 2, common=10)["prefilled"] == 2 * 8 + 6 * (14 - 8)
 
 
 @pytest.mark.parametrize("slots", [1, 3, 8])
