@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,14 +24,14 @@ from ripo_jax.planning import placed_model
 from ripo_jax.sampler import lookup, sizes
 from ripo_jax.sampler.ending import Ending
 from ripo_jax.sampler.sampler import Sampler
-from ripo_jax.sampler.speculation import Speculation
+from ripo_jax.sampler.speculation import Acceptance, Speculation
 from ripo_jax.storage.hub import ModelFiles
 
 _TINY = accelerator.TOY | {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
 
 
-def replayed(groups: list[replay.Recorded], proposals: int, at_once: int) -> float:
-    """Tokens a pass, in rollouts of `at_once` groups on one replica."""
+def replayed(groups: list[replay.Recorded], proposals: int, at_once: int) -> np.ndarray:
+    """How often a pass gave an answer 1, 2, ... tokens, in rollouts of `at_once` groups on one replica."""
     arch = Architecture.from_config(_TINY)
     mesh = sharding.make_mesh(jax.devices()[:1], 1, 1, 1)
     model = accelerator.random_model(weights.abstract(arch, mesh, jnp.float32))
@@ -45,21 +46,23 @@ def replayed(groups: list[replay.Recorded], proposals: int, at_once: int) -> flo
     )
     sampler = Sampler(arch, mesh, jnp.float32, script.sampling, shapes, speculation=Speculation((proposals,)))
     lists = script.drafts()
-    counts: collections.Counter[str] = collections.Counter()
-    for first in range(0, len(lists), at_once):
-        collections.deque(sampler.stream(model, lists[first : first + at_once], jax.random.key(0), Ending(())), 0)
-        counts += sampler.counts
+    with mock.patch.object(Acceptance, "count") as count:
+        for first in range(0, len(lists), at_once):
+            list(sampler.stream(model, lists[first : first + at_once], jax.random.key(0), Ending(())))
     if tuple((*draft.prompt.tokens, *draft.tokens) for draft in itertools.chain(*lists)) != script.texts:
         sys.exit("The answers are not the recorded ones.")
-    return counts["drawn_tokens"] / counts["answer_passes"]
+    kept = np.concatenate([call.args[0].ravel() for call in count.call_args_list])
+    return np.bincount(kept, minlength=proposals + 2)[1:]
 
 
 def acceptance(given: argparse.Namespace) -> None:
     """Tokens a pass on recorded groups."""
     groups = replay.read(given.groups, Tokenizer(ModelFiles(given.model)))
-    print("| Groups in a rollout | Proposals | Tokens a pass |")
+    print("| Groups in a rollout | Proposals | Tokens a pass | Each proposal is right, if those before it were |")
     for at_once, proposals in itertools.product((1, 16), given.proposals):
-        print(f"| {at_once} | {proposals} | {replayed(groups, proposals, at_once):.3f} |", flush=True)
+        at_least = np.cumsum(replayed(groups, proposals, at_once)[::-1])[::-1]
+        rates = ", ".join(f"{rate:.2f}" for rate in at_least[1:] / at_least[:-1])
+        print(f"| {at_once} | {proposals} | {at_least.sum() / at_least[0]:.3f} | {rates} |", flush=True)
 
 
 def proposer(given: argparse.Namespace) -> None:

@@ -14,8 +14,9 @@ from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.backends import Backend
 from ripo_jax.sampler.sizes import Sizes, is_toy, token_bytes
 
-# How often the first, second, ... proposal is right if those before it were, as `benchmarks.speculation replay` counts.
-USUAL_RATES = (0.49, 0.6, 0.66, 0.7, 0.73, 0.75, 0.77)
+# How often the first, second, ... of 7 proposals is right if those before it were, in recorded answers to maths
+# problems, as `python -m benchmarks.speculation acceptance` counts. For fewer proposals these are a little low.
+USUAL_RATES = (0.39, 0.63, 0.70, 0.75, 0.77, 0.80, 0.81)
 _TRUST = 128  # trials that the usual rates count for
 _MEMORY = 0.97  # what is left of the counts after a dispatch; so proposals that were given up are tried again
 _LEAST_GAIN = 1.1  # over plain decoding; the arithmetic is rough, and each number of proposals is another program

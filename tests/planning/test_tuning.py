@@ -127,7 +127,10 @@ def test_a_run_gets_the_chosen_kernels_with_the_planned_sizes(monkeypatch):
     plan = planned()
     layout = tuned(monkeypatch, plan, -1)
     labels = {"train": "splash block=2048 fused=True", "rollout": "ragged pages=16 queries=32"}
-    assert record_of(layout)["sizes"] == record_of(plan)["sizes"] | {"attention": labels}
+    sizes = record_of(plan)["sizes"]
+    sampler = sizes["sampler"] | {"proposals": [0, 3, 7]}
+    assert record_of(layout)["sizes"] == sizes | {"attention": labels, "sampler": sampler}
+    assert layout.peaks() == plan.peaks()
     assert [layout.compute.attention.label, layout.decoding.label] == [*labels.values()]
 
 

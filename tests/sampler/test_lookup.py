@@ -26,7 +26,7 @@ def test_a_proposal_is_what_last_followed_the_best_match():
     texts = [[0] * lookup.REACH for _ in groups]
     table, followers, used = BLANK, {}, set()
     for _ in range(60):
-        new = rng.choice([1, 2, 3, 4, 5, 151_000], (4, 4), p=[0.6, 0.2, 0.1, 0.04, 0.03, 0.03])
+        new = 151_000 + rng.geometric(0.4, (4, 4))
         lengths = rng.integers(5, size=4)
         recent = np.array([text[-lookup.REACH :] for text in texts])
         table = remember(table, lookup.Stretches(groups, np.hstack([recent, new]), lengths))

@@ -130,7 +130,7 @@ def test_speculation_changes_no_answer(model, model_dir, how, speculation, chang
 
 
 def test_right_proposals_end_at_a_stop_and_at_the_limit(model):
-    """Every answer has the same text, and a slot takes them in turn. So each but the first finds it all in the table."""
+    """Every answer has the same text, and one slot takes them in turn. So all but the first find it in the table."""
     text = [*range(3, 12), tiny.END, 12, 13]
 
     class Scripted(Sampling):
@@ -138,7 +138,7 @@ def test_right_proposals_end_at_a_stop_and_at_the_limit(model):
             return jnp.array(text)[position], *super().draw_at(logits, key, sample, position)[1:]
 
     scripted = sampler(model.arch, Scripted(tiny.VOCAB, (tiny.END,)), speculation=Speculation((3,)), slots=1)
-    (answers,) = scripted.generate(model, [[0]], 3, np.array([[LIMIT, LIMIT, 7]]), jax.random.key(0))
+    (answers,) = scripted.generate(model, [[14]], 3, np.array([[LIMIT, LIMIT, 7]]), jax.random.key(0))
     assert tokens(answers) == [text[:10], text[:10], text[:7]]
     assert scripted.counts["answer_passes"] == 10 + 3 + 2
 
