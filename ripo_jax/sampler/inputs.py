@@ -70,7 +70,7 @@ class Inputs:
         for r, scheduler in schedulers.items():
             for n, own in enumerate(sibling_sets(scheduler.running, size)[:count]):
                 members[r, n, : len(own)] = own
-                pages[r, n] = len(scheduler.running[own[0]].shared)
+                pages[r, n] = _shared_blocks(scheduler.running[own[0]]) * PAGES_PER_BLOCK
                 place[r, own] = n * size + np.arange(len(own))
         return Siblings(members, pages, place)
 
@@ -82,7 +82,12 @@ def sibling_sets(running: Sequence[Draft], size: int) -> list[list[int]]:
     """Up to `size` rows at a time with one prompt. The sets that save the most reading come first."""
     by_prompt: dict[SharedPrompt, list[int]] = {}
     for b, draft in enumerate(running):
-        if len(draft.shared) >= PAGES_PER_BLOCK:  # a block is read whole, so less would save little
+        if _shared_blocks(draft):
             by_prompt.setdefault(draft.prompt, []).append(b)
     sets = [rows[i : i + size] for rows in by_prompt.values() for i in range(0, len(rows) - 1, size)]
-    return sorted(sets, key=lambda rows: (len(rows) - 1) * len(running[rows[0]].shared), reverse=True)
+    return sorted(sets, key=lambda rows: (len(rows) - 1) * _shared_blocks(running[rows[0]]), reverse=True)
+
+
+def _shared_blocks(draft: Draft) -> int:
+    """A block is read whole, so sharing a part of one costs more than it saves."""
+    return len(draft.shared) // PAGES_PER_BLOCK

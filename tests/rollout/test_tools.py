@@ -125,7 +125,9 @@ def assert_as_expected(answers, expected):
         assert answer.finished == (why in ("eos", "stop"))
 
 
-@pytest.mark.parametrize("change", [{}, {"pages": fewest_pages(48, 4)}, {"mesh": (1, 2, 1), "horizon": 2, "proposals": 3}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{}, {"pages": fewest_pages(48, 4)}, {"mesh": (1, 2, 1), "horizon": 2, "proposals": 3}], ids=str
+)
 def test_episodes_are_those_of_a_plain_loop(model_dir, tokenizer, expected, change):
     model = tiny.load(model_dir, tiny.mesh(*change.get("mesh", ())))
     assert_as_expected(answers_of(stream(model, tokenizer, Echo(), **change)), expected)

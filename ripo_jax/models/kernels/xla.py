@@ -52,7 +52,7 @@ def paged(
         start, first = _Softmax.empty(grouped), jnp.zeros(rows, jnp.int32)
     else:
         start, first = _read_shared(grouped, keys, values, tables, siblings)
-    done = _read(start, grouped, keys, values, tables, first, lengths)
+    done = _read(start, grouped, keys, values, tables, first, lengths, at_once=rows)
     return jnp.moveaxis(done.mixed / done.total, 3, 1).reshape(q.shape).astype(q.dtype)
 
 
@@ -65,7 +65,9 @@ def _read_shared(
     joined = jnp.moveaxis(grouped[siblings.members], 1, 2).reshape(sets, kv_heads, members * group, tokens, size)
     lengths = siblings.pages[:, None] * keys.shape[2]
     first = jnp.zeros(sets, jnp.int32)
-    shared = _read(_Softmax.empty(joined), joined, keys, values, tables[siblings.members[:, 0]], first, lengths)
+    at_once = -(-sets // 2)  # if the sets are full, half of them are unused
+    leaders = tables[siblings.members[:, 0]]
+    shared = _read(_Softmax.empty(joined), joined, keys, values, leaders, first, lengths, at_once)
 
     own_set, member = jnp.divmod(siblings.place, members)
 
@@ -85,11 +87,12 @@ def _read(
     tables: jax.Array,
     first: jax.Array,
     lengths: jax.Array,
+    at_once: int,
 ) -> _Softmax:
     """Goes on with each row's tokens from its page `first` [B] up to `lengths`.
 
-    The blocks of all rows form one list, which is read B at a time. So the cost follows the sum of the contexts, and
-    not the longest.
+    The blocks of all rows form one list, which is read `at_once` at a time. So the cost follows the sum of the
+    contexts, and not the longest.
     """
     rows = len(grouped)
     kv_heads, pool, page_size, size = keys.shape
@@ -98,29 +101,29 @@ def _read(
     ends = jnp.cumsum(blocks)
 
     def add_blocks(i: jax.Array, before: _Softmax) -> _Softmax:
-        item = i * rows + jnp.arange(rows)
+        item = i * at_once + jnp.arange(at_once)
         row = jnp.sum(item[:, None] >= ends[:-1], axis=1)
         block = item - (ends - blocks)[row]  # past the end of the list, it is past the last row's length
         page = first[row] + block * PAGES_PER_BLOCK
         pages = tables.at[row[:, None], page[:, None] + jnp.arange(PAGES_PER_BLOCK)].get(mode="clip")
         lines = pages[:, None] + pool * jnp.arange(kv_heads)[:, None]  # in the products' order: nothing is transposed
         k, v = (x.reshape(-1, page_size, size).at[lines].get(mode="clip") for x in (keys, values))
-        k, v = (x.reshape(rows, kv_heads, span, size) for x in (k, v))
+        k, v = (x.reshape(at_once, kv_heads, span, size) for x in (k, v))
         visible = (page * page_size)[:, None, None] + jnp.arange(span) < lengths[row, :, None]
         scores = contract("bkgtd,bksd->bkgts", grouped[row], k) / math.sqrt(size)
         scores = jnp.where(visible[:, None, None], scores, MASKED)
         top = before.top.at[row].max(scores.max(-1, keepdims=True), indices_are_sorted=True)
         weights = jnp.exp(scores - top[row])
         decay = jnp.exp(before.top - top)
-        total = _by_owner(row, weights.sum(-1, keepdims=True))
-        mixed = _by_owner(row, contract("bkgts,bksd->bkgtd", weights.astype(v.dtype), v))
+        total = _by_owner(row, weights.sum(-1, keepdims=True), rows)
+        mixed = _by_owner(row, contract("bkgts,bksd->bkgtd", weights.astype(v.dtype), v), rows)
         return _Softmax(top, decay * before.total + total, decay * before.mixed + mixed)
 
-    return jax.lax.fori_loop(0, -(-ends[-1] // rows), add_blocks, start)
+    return jax.lax.fori_loop(0, -(-ends[-1] // at_once), add_blocks, start)
 
 
-def _by_owner(row: jax.Array, parts: jax.Array) -> jax.Array:
+def _by_owner(row: jax.Array, parts: jax.Array, rows: int) -> jax.Array:
     """Sums them by row. On an accelerator a scatter adds in no fixed order, and a product does."""
     if on_cpu():
-        return jnp.zeros_like(parts).at[row].add(parts)
-    return contract("ib,i...->b...", jax.nn.one_hot(row, len(row), dtype=jnp.float32), parts)
+        return jnp.zeros((rows, *parts.shape[1:])).at[row].add(parts)
+    return contract("ib,i...->b...", jax.nn.one_hot(row, rows, dtype=jnp.float32), parts)
