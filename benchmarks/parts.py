@@ -119,7 +119,7 @@ class Parts:
             "10× prompts": base._replace(prompts=10 * base.prompts),
             "10× length": base._replace(new_tokens=10 * base.new_tokens),
         }
-        raw = {}
+        raw: dict[str, Any] = {}
         columns = {}
         targets = []
         for name, shape in shapes.items():

@@ -66,7 +66,7 @@ def simulate(
                 left[r, b] = min(scheduler.budget(draft), lengths.flat[draft.number] - len(draft.tokens))
                 context[r, b] = draft.position + 1
 
-        kept = []
+        kept: list[np.ndarray] = []
         while len(kept) < sizes.horizon and np.count_nonzero(left, axis=1).max() > floor:
             seconds += time.seconds(rows, np.sum(context * (left > 0), axis=1).max(), proposals)
             right = rng.random((replicas, rows, proposals)) < rates[:proposals]
@@ -74,7 +74,7 @@ def simulate(
             left = left - kept[-1]
             context = context + kept[-1]
         acceptance.count(np.array(kept), proposals)
-        answer_passes += np.count_nonzero(kept)
+        answer_passes += int(np.count_nonzero(kept))
 
         for scheduler, counts in zip(schedulers, np.sum(kept, axis=0).tolist(), strict=True):
             scheduler.horizon = sizes.horizon * (1 + proposals)

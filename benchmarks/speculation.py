@@ -139,7 +139,7 @@ def long_contexts(given: argparse.Namespace) -> None:
     """For an accelerator: recorded groups after 4,096 tokens of each answer's own, through Qwen3-1.7B's shape."""
     groups = replay.read(given.groups, Tokenizer(ModelFiles(given.model)))[: 8 * jax.device_count()]
     shape, filler = (accelerator.TOY, 64) if given.toy else (accelerator.QWEN3_1_7B, 4096)
-    script = replay.Script(groups, shape["vocab_size"], filler)
+    script = replay.Script(groups, Architecture.from_config(shape).vocab, filler)
     work = accelerator.Workload(shape, len(groups), len(groups[0].answers))
     seconds = {}
     for wanted in (0, "auto"):

@@ -91,7 +91,7 @@ class Sampler:
         table = (len(self.replicas), lookup.entries(sizes.pages * sizes.page_size))
         self._new_table = _table_maker(table, self._by_replica)
         self._remember = _per_replica(self._by_replica, programs.remember)
-        stores = Store(placed, self._by_replica)
+        stores = Store(placed, self._by_replica)  # type: ignore[arg-type]
         self._decode = {
             n: _per_replica(stores, programs.decode, sampling, sizes.horizon, n, attention) for n in speculation.options
         }
@@ -145,7 +145,7 @@ class Sampler:
                     shared = (model, key, np.int32(floor))
                     slots = self._inputs.slots(rows, schedulers)
                     (cache, table), drawn = self._run_decode(shared, Store(cache, table), slots, proposals)
-                acceptance.count(drawn.kept, proposals)
+                acceptance.count(np.asarray(drawn.kept), proposals)
                 for r, scheduler in schedulers.items():
                     own_drawn = programs.Drawn(*(x[r] for x in drawn))
                     ended += _settle(scheduler, _record(scheduler, own_drawn, ending))
