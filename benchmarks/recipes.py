@@ -50,7 +50,7 @@ def simulate(
         prompt = SharedPrompt([q] * tail.PROMPT_TOKENS)
         limit = sizes.max_tokens - tail.PROMPT_TOKENS
         queue.append([Draft(prompt, 0, limit, q * len(group) + g) for g in range(len(group))])
-    schedulers = [Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for _ in range(replicas)]
+    schedulers = [Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.passes) for _ in range(replicas)]
     acceptance = Acceptance()
     seconds = 0.0
     answer_passes = 0
@@ -67,7 +67,7 @@ def simulate(
                 context[r, b] = draft.position + 1
 
         kept: list[np.ndarray] = []
-        while len(kept) < sizes.horizon and np.count_nonzero(left, axis=1).max() > floor:
+        while len(kept) < sizes.passes and np.count_nonzero(left, axis=1).max() > floor:
             seconds += time.seconds(rows, np.sum(context * (left > 0), axis=1).max(), proposals)
             right = rng.random((replicas, rows, proposals)) < rates[:proposals]
             kept.append(np.minimum(1 + np.cumprod(right, axis=-1).sum(axis=-1), left))
@@ -77,7 +77,7 @@ def simulate(
         answer_passes += int(np.count_nonzero(kept))
 
         for scheduler, counts in zip(schedulers, np.sum(kept, axis=0).tolist(), strict=True):
-            scheduler.horizon = sizes.horizon * (1 + proposals)
+            scheduler.horizon = sizes.passes * (1 + proposals)
             for draft, count in zip(list(scheduler.running), counts, strict=False):
                 draft.tokens += [0] * count
                 if len(draft.tokens) == lengths.flat[draft.number]:

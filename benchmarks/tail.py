@@ -66,7 +66,7 @@ def _decode(lengths: np.ndarray, drawn: np.ndarray, quota: Quota, sizes: Sizes, 
         prompt = SharedPrompt([int(q)] * PROMPT_TOKENS)
         numbers = q * lengths.shape[1] + np.flatnonzero(drawn[q] < lengths[q])
         queue.append([Draft(prompt, 0, sizes.max_tokens - PROMPT_TOKENS, n, [0] * drawn.flat[n]) for n in numbers])
-    schedulers = [Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for _ in range(replicas)]
+    schedulers = [Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.passes) for _ in range(replicas)]
     steps = 0
     prefilled = 0
     ends = lengths.ravel().tolist()

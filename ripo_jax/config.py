@@ -80,7 +80,7 @@ class Rollout:
     temperature: Positive = 1.0
     top_p: PositiveShare = 1.0
     top_k: Whole = 0  # 0: off
-    speculate: Literal["auto"] | Proposals = "auto"  # tokens proposed a pass; 0: none. It changes no answer
+    speculate: Literal["auto"] | Proposals = "auto"  # tokens proposed a pass; 0: none
     slots: Count | None = None  # answers decoded at once; none: 64 on a CPU, 256 per replica on accelerators
     tensor: Count | None = None  # devices per sampler replica; none: the fewest that hold the weights with ease
     cache_tokens: Count | None = None  # the cache's size per replica; none: from the device's memory

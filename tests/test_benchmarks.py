@@ -134,7 +134,7 @@ def test_the_long_tail_is_simulated_as_worked_out_by_hand():
     """One of two groups is trained on. The one of 40 tokens is carried once, with 8 drawn, and is then waited for."""
     rollout = config.Rollout(prompts=1, spare_prompts=1, max_staleness=1, group_size=2)
     coming = iter(np.array([[40, 4], [8, 8], [12, 4], [4, 4]]))
-    steps = tail.simulate(rollout, Sizes(1, 8, 100, 16, 200, 1, horizon=4), 1, coming)
+    steps = tail.simulate(rollout, Sizes(1, 8, 100, 16, 200, 1, passes=4), 1, coming)
     found = [(step.decode_steps, step.trained, step.stale) for step in itertools.islice(steps, 3)]
     assert found == [(8, 16, 0), (32, 44, 12), (0, 16, 16)]
 

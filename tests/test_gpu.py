@@ -34,7 +34,7 @@ def test_training_kernels_match_plain_attention(backend, heads):
     assert all(error < comparisons.TOLERANCE for error in errors.values()), errors
 
 
-@pytest.mark.parametrize("queries", [1, 2, 5])
+@pytest.mark.parametrize("queries", [1, 4, 8])
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 @pytest.mark.parametrize("backend", [backends.HOPPER_PAGED, backends.XLA], ids=lambda backend: backend.name)
 def test_decoding_kernels_match_plain_attention(backend, heads, queries):

@@ -81,16 +81,28 @@ def candidates(usual: Backend) -> list[Backend]:
     if usual == SPLASH:
         larger = [SPLASH.using(block=block, fused=fused) for fused in (False, True) for block in (1024, 2048)]
         return [usual, SPLASH.using(skip=False), *larger]
-    if usual == TPU_PAGED:
+    if usual in (TPU_PAGED, TPU_RAGGED):
         return [usual, *(TPU_RAGGED.using(pages=pages, queries=queries) for pages in (8, 16) for queries in (8, 32))]
-    if usual == HOPPER_PAGED:  # so that a fault with several queries costs only speculation
+    if usual == HOPPER_PAGED:  # so that wrong results with several queries cost only speculation
         return [usual, dataclasses.replace(usual, name="mosaic, one query", query_rows=1)]
     return [usual]
 
 
-def choose(section: Section, wanted: str, chip: Chip, head_size: int, dtype: DTypeLike) -> Backend:
-    """The back end that `SECTION.attention` names, or for `auto` the best that takes these shapes."""
+def choose(
+    section: Section, wanted: str, chip: Chip, head_size: int, dtype: DTypeLike, queries: int = 1, group: int = 1
+) -> Backend:
+    """The back end that `SECTION.attention` names, or for `auto` the best that takes these shapes.
+
+    Every pass will have at least `queries` a row, with `group` query heads to a key/value head.
+    """
     usable = [b for b in kernels(section, chip) if head_size in b.head_sizes and jnp.dtype(dtype) == jnp.bfloat16]
+    for backend in usable:
+        if wanted == backend.name and (most := backend.most_queries(group)) < queries:
+            raise UserError(
+                f"rollout.speculate is {queries - 1}, but with rollout.attention={wanted} this model can take at most "
+                f"{most - 1} proposals. Set either to auto."
+            )
+    usable = [backend for backend in usable if backend.most_queries(group) >= queries]
     for backend in (*usable, XLA):
         if wanted in ("auto", backend.name):
             return backend

@@ -48,7 +48,7 @@ def choose(candidates: Sequence[Backend], trial: Trial, device: str, clock: Cloc
 
 def _try(backend: Backend, trial: Trial, clock: Clock) -> float:
     """The seconds for a token, or infinity for a kernel that fails."""
-    _log.info("Trying the attention kernel %s.", backend.label)
+    _log.info("Trying the attention kernel %s. If that hangs, see Tuning in docs/configuration.md.", backend.label)
     try:
         if wrong := [error for error in trial.errors(backend) if not error < TOLERANCE]:
             _log.warning("Leaving out %s, which differs from plain attention by %.1e.", backend.label, wrong[0])

@@ -1,6 +1,7 @@
 """What an attention kernel is put through on one device before a run relies on it: a check, and some work to time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -13,8 +14,6 @@ from ripo_jax.models.backends import Backend
 
 _CALLS = 8  # of a decoding kernel in one program, so that the dispatch does not count
 _POOL_PAGES = 2048  # rows share them, which saves memory and no reading
-_PROPOSING_QUERIES = 4
-_TOKENS_A_PROPOSING_PASS = 1.8  # with 3 proposals, on real groups of answers
 
 
 class Work(NamedTuple):
@@ -22,6 +21,13 @@ class Work(NamedTuple):
 
     run: Callable[[], object]  # returns when the device is done
     tokens: float  # that it stands for
+
+
+class Pass(NamedTuple):
+    """A kind of pass that the sampler may make."""
+
+    queries: int  # in a row
+    tokens: float  # that a row usually gains
 
 
 class Trial(Protocol):
@@ -79,20 +85,24 @@ class PagedTrial:
     rows: int
     page_size: int
     table_width: int
-    proposes: bool  # whether the sampler may check proposed tokens
+    passes: tuple[Pass, ...]
 
     def errors(self, backend: Backend) -> list[float]:
-        checks = [(backend, queries) for queries in self._queries(backend)]
+        """On a few long contexts and on a full batch of short ones, since a kernel may share those out differently."""
+        compare = functools.partial(comparisons.paged_errors, heads=self.heads, kv_heads=self.kv_heads, size=self.size)
+        full_batch = np.resize([200, 1, 64, 65, 256], self.rows).tolist()
+        found = [compare(backend, queries=one.queries) for one in self._served(backend)]
+        found += [compare(backend, queries=one.queries, lengths=full_batch) for one in self._served(backend)]
         if backend.interleaved:  # then prefill takes this kernel too, at its default settings
-            checks.append((backend.using(), self.page_size))
-        shape = (self.heads, self.kv_heads, self.size)
-        return [comparisons.paged_errors(one, *shape, queries=queries)["output"] for one, queries in checks]
+            found.append(compare(dataclasses.replace(backend, settings=()), queries=self.page_size))
+        return [errors["output"] for errors in found]
 
     def ways(self, backend: Backend) -> list[Work]:
         like = kv_cache.abstract(backend, (1, _POOL_PAGES, self.page_size), self.kv_heads, self.size, jnp.bfloat16)
         cache = jax.tree.map(jnp.zeros_like, like)
         tables = jnp.asarray(np.random.default_rng(0).integers(_POOL_PAGES, size=(self.rows, self.table_width)))
-        starts = jnp.asarray(_lengths((self.rows, 1), self.table_width * self.page_size - _PROPOSING_QUERIES))
+        longest = self.table_width * self.page_size - max(one.queries for one in self.passes)
+        starts = jnp.asarray(_lengths((self.rows, 1), longest))
 
         def passes(cache: kv_cache.Cache, q: jax.Array, tables: jax.Array, starts: jax.Array) -> kv_cache.Cache:
             positions = starts + jnp.arange(q.shape[1])
@@ -107,20 +117,19 @@ class PagedTrial:
 
         program = jax.jit(passes, donate_argnums=0)
 
-        def way(queries: int) -> Work:
+        def way(queries: int, tokens: float) -> Work:
             q = jnp.ones((self.rows, queries, self.heads, self.size), jnp.bfloat16)
 
             def run() -> None:
                 nonlocal cache
                 cache = jax.block_until_ready(program(cache, q, tables, starts))
 
-            return Work(run, _CALLS * self.rows * (_TOKENS_A_PROPOSING_PASS if queries > 1 else 1))
+            return Work(run, _CALLS * self.rows * tokens)
 
-        return [way(queries) for queries in self._queries(backend)]
+        return [way(*one) for one in self._served(backend)]
 
-    def _queries(self, backend: Backend) -> list[int]:
-        serves_several = backend.most_queries(self.heads // self.kv_heads) >= _PROPOSING_QUERIES
-        return [1, _PROPOSING_QUERIES] if self.proposes and serves_several else [1]
+    def _served(self, backend: Backend) -> list[Pass]:
+        return [one for one in self.passes if one.queries <= backend.most_queries(self.heads // self.kv_heads)]
 
 
 def _lengths(shape: tuple[int, ...], limit: int) -> np.ndarray:

@@ -45,6 +45,13 @@ def compute_type(config: Config, chip: Chip) -> np.dtype:
     return jnp.dtype(config.model.dtype.replace("auto", "float32" if chip.platform == "cpu" else "bfloat16"))
 
 
+def decoding_kernel(rollout: Rollout, arch: Architecture, chip: Chip, dtype: DTypeLike) -> backends.Backend:
+    """Before any is tried."""
+    queries = 1 if rollout.speculate == "auto" else 1 + rollout.speculate
+    group = arch.heads // arch.kv_heads
+    return backends.choose("rollout", rollout.attention, chip, arch.head_dim, dtype, queries, group)
+
+
 def sizes_beside(
     rollout: Rollout,
     arch: Architecture,
@@ -99,7 +106,7 @@ class Layout:
         self.resident = sum(self.memory.resident().values())
         self.kernels: dict[backends.Section, backends.Backend] = {
             "train": backends.choose("train", config.train.attention, chip, arch.head_dim, self.dtype),
-            "rollout": backends.choose("rollout", rollout.attention, chip, arch.head_dim, self.dtype),
+            "rollout": decoding_kernel(rollout, arch, chip, self.dtype),
             **(kernels or {}),
         }
         self.decoding = self.kernels["rollout"]

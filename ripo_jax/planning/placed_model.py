@@ -16,10 +16,11 @@ from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.tokenizer import Tokenizer
 from ripo_jax.objectives import Objective
 from ripo_jax.planning import tuning
-from ripo_jax.planning.layout import Layout, architecture, compute_type, sizes_beside
+from ripo_jax.planning.layout import Layout, architecture, compute_type, decoding_kernel, sizes_beside
 from ripo_jax.sampler import speculation
 from ripo_jax.sampler.sampler import Sampler
 from ripo_jax.sampler.sampling import Sampling
+from ripo_jax.sampler.sizes import Sizes
 from ripo_jax.storage.hub import ModelFiles
 
 
@@ -34,6 +35,7 @@ class PlacedModel:
     dtype: np.dtype
     resident: int  # the bytes on each device that a sampler must leave alone
     decoding: backends.Backend | None = None  # a training run's kernel, which its evaluations take too
+    _tuned: dict[object, backends.Backend] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     def sampling(self, temperature: float, top_p: float, top_k: int = 0) -> Sampling:
         return Sampling(self.tokenizer.size, self.tokenizer.stop_ids, temperature, top_p, top_k)
@@ -42,11 +44,18 @@ class PlacedModel:
         """One that draws as `how` says. Of `rollout` it takes only the sizes, the kernel and `speculate`."""
         machines = hardware.present([*self.mesh.devices.flat])
         sizes = sizes_beside(rollout, self.arch, machines, self.dtype, self.resident, answers, max_tokens)
-        usual = backends.choose("rollout", rollout.attention, machines.chip, self.arch.head_dim, self.dtype)
-        attention = self.decoding or tuning.decoding(usual, rollout, self.arch, sizes, [*self.mesh.devices.flat])
+        attention = self.decoding or self._tuned_kernel(rollout, machines.chip, sizes)
         proposing = speculation.choose(rollout.speculate, self.arch, machines.chip, self.dtype, sizes, attention)
         sampling = self.sampling(how.temperature, how.top_p)
         return Sampler(self.arch, self.mesh, self.dtype, sampling, sizes, attention, proposing)
+
+    def _tuned_kernel(self, rollout: Rollout, chip: hardware.Chip, sizes: Sizes) -> backends.Backend:
+        """The choice for the first sampler serves those of other sizes too."""
+        key = (rollout.attention, rollout.speculate)
+        if key not in self._tuned:
+            usual = decoding_kernel(rollout, self.arch, chip, self.dtype)
+            self._tuned[key] = tuning.decoding(usual, rollout, self.arch, sizes, [*self.mesh.devices.flat])
+        return self._tuned[key]
 
 
 def for_training(

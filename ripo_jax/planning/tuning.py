@@ -14,9 +14,11 @@ from ripo_jax.models import backends, fastest
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.backends import Backend, Section
 from ripo_jax.models.kv_cache import spread_kv_heads
-from ripo_jax.models.trials import PackedTrial, PagedTrial, Trial
+from ripo_jax.models.trials import PackedTrial, PagedTrial, Pass, Trial
 from ripo_jax.planning.layout import Layout
+from ripo_jax.sampler import speculation
 from ripo_jax.sampler.sizes import Sizes
+from ripo_jax.version import __version__
 
 
 def tuned(layout: Layout, devices: Sequence[jax.Device], record: Mapping[str, Any]) -> Layout:
@@ -26,12 +28,13 @@ def tuned(layout: Layout, devices: Sequence[jax.Device], record: Mapping[str, An
         candidates = backends.candidates(usual)
         if getattr(layout.config, section).attention != "auto" or len(candidates) == 1:
             continue
-        earlier = _earlier_choice(record, section, layout.machines.chip.name)
-        if kept := [backend for backend in (*candidates, backends.XLA) if backend.label == earlier]:
-            chosen[section] = kept[0]
+        if section == "train":
+            candidates = [backend for backend in candidates if _fits(layout, backend)]
         else:
-            fitting = [backend for backend in candidates if _fits(layout, backend)]
-            chosen[section] = _fastest(fitting, _trial(layout, section), devices)
+            candidates = _serving(candidates, layout.config.rollout, layout.arch)
+        earlier = _earlier_choice(record, section, layout)
+        kept = next((backend for backend in candidates if backend.label == earlier), None)
+        chosen[section] = kept or _fastest(candidates, _trial(layout, section), devices)
     return Layout(layout.config, layout.arch, layout.machines, layout.objective, chosen) if chosen else layout
 
 
@@ -42,22 +45,33 @@ def decoding(
     candidates = backends.candidates(usual)
     if rollout.attention != "auto" or len(candidates) == 1:
         return usual
-    return _fastest(candidates, _paged_trial(rollout, arch, sizes), devices)
+    return _fastest(_serving(candidates, rollout, arch), _paged_trial(rollout, arch, sizes), devices)
 
 
 def _fastest(candidates: Sequence[Backend], trial: Trial, devices: Sequence[jax.Device]) -> Backend:
     device = next(device for device in devices if device.process_index == jax.process_index())
-    software = f"{device.device_kind}, jax {jax.__version__}, {device.client.platform_version}"
+    software = f"{device.device_kind}, ripo_jax {__version__}, jax {jax.__version__}, {device.client.platform_version}"
     with jax.default_device(device):
         return fastest.choose(candidates, trial, software)
 
 
-def _earlier_choice(record: Mapping[str, Any], section: Section, chip: str) -> str | None:
-    """Kernels round differently, so a run keeps its own for as long as it stays on one kind of chip."""
-    sizes = record.get("sizes")
-    if not sizes or sizes.get("chip", chip) != chip or record["config"][section].get("attention", "auto") != "auto":
+def _earlier_choice(record: Mapping[str, Any], section: Section, layout: Layout) -> str | None:
+    """Kernels round differently, so a run keeps the one that it tuned, while the chip and the question are the same."""
+    sizes = record.get("sizes", {})
+    if sizes.get("chip") != layout.machines.chip.name:
         return None
-    return sizes.get("attention", {}).get(section)
+    before = record["config"][section]
+    has_other_proposals = section == "rollout" and before["speculate"] != layout.config.rollout.speculate
+    return None if before["attention"] != "auto" or has_other_proposals else sizes["attention"][section]
+
+
+def _proposals(rollout: Rollout) -> tuple[int, ...]:
+    return speculation.AUTO if rollout.speculate == "auto" else (rollout.speculate,)
+
+
+def _serving(candidates: Sequence[Backend], rollout: Rollout, arch: Architecture) -> list[Backend]:
+    """Those that can check the fewest proposals that the sampler may make."""
+    return [one for one in candidates if one.most_queries(arch.heads // arch.kv_heads) > min(_proposals(rollout))]
 
 
 def _trial(layout: Layout, section: Section) -> Trial:
@@ -71,7 +85,8 @@ def _trial(layout: Layout, section: Section) -> Trial:
 
 def _paged_trial(rollout: Rollout, arch: Architecture, sizes: Sizes) -> Trial:
     heads = _heads(arch, sizes.tensor)
-    return PagedTrial(*heads, sizes.slots, sizes.page_size, sizes.table_width, proposes=rollout.speculate != 0)
+    passes = tuple(Pass(1 + n, speculation.Acceptance().tokens_per_pass(n)) for n in _proposals(rollout))
+    return PagedTrial(*heads, sizes.slots, sizes.page_size, sizes.table_width, passes)
 
 
 def _heads(arch: Architecture, tensor: int) -> tuple[int, int, int]:

@@ -48,7 +48,7 @@ class Inputs:
                 length[r, b] = len(stretch.text) - lookup.REACH
         return lookup.Stretches(group, text, length)
 
-    def slots(self, rows: int, schedulers: Mapping[int, Scheduler]) -> programs.Slots:
+    def slots(self, rows: int, schedulers: Mapping[int, Scheduler], shares_reads: bool) -> programs.Slots:
         recent, tables = self._zeros(rows, (lookup.REACH,), (self.sizes.table_width,))
         position, budget, sample, group = self._zeros(rows, (), (), (), ())
         for r, scheduler in schedulers.items():
@@ -59,8 +59,13 @@ class Inputs:
                 sample[r, b] = draft.sample
                 group[r, b] = draft.prompt.label
                 tables[r, b, : len(draft.pages)] = draft.pages
-        siblings = self._siblings(rows, schedulers) if self.sizes.siblings > 1 else None
+        siblings = self._siblings(rows, schedulers) if shares_reads else None
         return programs.Slots(recent, position, budget, sample, group, tables, siblings)
+
+    def has_long_prompts(self, groups: Sequence[Sequence[Draft]]) -> bool:
+        """Whether most of these groups could share the read of a block. Looking for shared ones costs time too."""
+        span = PAGES_PER_BLOCK * self.sizes.page_size
+        return 2 * sum(len(group) > 1 and len(group[0].prompt.tokens) > span for group in groups) > len(groups)
 
     def _siblings(self, rows: int, schedulers: Mapping[int, Scheduler]) -> Siblings:
         size = self.sizes.siblings

@@ -64,9 +64,9 @@ def remember(table: jax.Array, new: Stretches) -> jax.Array:
     return table.at[places].set(0, mode="drop").at[places].max(values, mode="drop")
 
 
-def unseen(siblings: Iterable[list[Draft]]) -> Iterator[Stretch]:
+def unseen(groups: Iterable[list[Draft]]) -> Iterator[Stretch]:
     """What the table lacks of these groups. It marks their text as seen."""
-    for drafts in siblings:
+    for drafts in groups:
         prompt = drafts[0].prompt
         if not prompt.is_seen:
             yield from _stretches(prompt.label, [0] * REACH + prompt.tokens)

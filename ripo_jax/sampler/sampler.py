@@ -72,6 +72,7 @@ class Sampler:
     ) -> None:
         self._sampling = sampling
         self._speculation = speculation
+        self._can_share_reads = attention == backends.XLA and sizes.siblings > 1
         self.sizes = sizes
         self.replicas = _replicas(arch, mesh, dtype, sizes.tensor, sizes.unrolled)
         self._mesh = self.replicas.mesh
@@ -93,7 +94,7 @@ class Sampler:
         self._remember = _per_replica(self._by_replica, programs.remember)
         stores = Store(placed, self._by_replica)  # type: ignore[arg-type]
         self._decode = {
-            n: _per_replica(stores, programs.decode, sampling, sizes.horizon, n, attention) for n in speculation.options
+            n: _per_replica(stores, programs.decode, sampling, sizes.passes, n, attention) for n in speculation.options
         }
 
     def generate(
@@ -115,19 +116,23 @@ class Sampler:
 
         Every host must read its stream equally far. The copy of the weights and the cache last only as long as it does.
         """
+        self.counts.clear()  # also if the stream is never read
+        return self._stream(model, lists, key, ending)
+
+    def _stream(self, model: Transformer, lists: list[list[Draft]], key: jax.Array, ending: Ending) -> Stream:
         sizes = self.sizes
         own = self.replicas.own
         queue = collections.deque(lists)
         for draft in (draft for group in lists for draft in group):
             if not 0 < len(draft.prompt.tokens) <= (room := sizes.max_tokens - draft.limit):
                 raise ValueError(f"A prompt has {len(draft.prompt.tokens)} tokens, not 1 to {room}.")
-        schedulers = {r: Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.horizon) for r in own}
-        self.counts.clear()
+        schedulers = {r: Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.passes) for r in own}
+        shares_reads = self._can_share_reads and any(hosts.gather(lambda: self._inputs.has_long_prompts(lists)))
         model = self.replicas.copy(model)
         key = sharding.put(key, sharding.replicated(self._mesh))
         cache = self._new_cache()
         table = None
-        siblings = {group[0].prompt: group for group in lists}
+        by_prompt = {group[0].prompt: group for group in lists}
         acceptance = Acceptance()
         while True:
             plans = {r: scheduler.plan() for r, scheduler in schedulers.items()}
@@ -141,15 +146,15 @@ class Sampler:
                 with jax.set_mesh(self._mesh):
                     cache = self._run_prefill(model, cache, plans, demand)
                     if proposals:
-                        table = self._run_remember(table, schedulers, siblings)
+                        table = self._run_remember(table, schedulers, by_prompt)
                     shared = (model, key, np.int32(floor))
-                    slots = self._inputs.slots(rows, schedulers)
+                    slots = self._inputs.slots(rows, schedulers, shares_reads)
                     (cache, table), drawn = self._run_decode(shared, Store(cache, table), slots, proposals)
                 acceptance.count(np.asarray(drawn.kept), proposals)
                 for r, scheduler in schedulers.items():
                     own_drawn = programs.Drawn(*(x[r] for x in drawn))
                     ended += _settle(scheduler, _record(scheduler, own_drawn, ending))
-                    scheduler.horizon = sizes.horizon * (1 + proposals)
+                    scheduler.horizon = sizes.passes * (1 + proposals)
             unparked = ending.unparked(wait=not demand.running)
             for scheduler in schedulers.values():
                 ended += _settle(scheduler, [(draft, fate) for draft, fate in unparked if draft in scheduler.parked])
@@ -166,11 +171,13 @@ class Sampler:
             shared = (model, jax.eval_shape(jax.random.key, 0), np.int32(0))
             traced = {"prefill": self._prefill.trace(model, cache, inputs.pieces(sizes.prefill_rows, {}))}
             if 0 in self._decode:
-                traced["decode"] = self._decode[0].trace(shared, Store(cache, None), inputs.slots(sizes.slots, {}))
+                slots = inputs.slots(sizes.slots, {}, self._can_share_reads)
+                traced["decode"] = self._decode[0].trace(shared, Store(cache, None), slots)
             rows, proposals = self._speculation.widest(sizes)
             if proposals:
                 store = Store(cache, self._new_table.eval_shape())
-                traced["speculate"] = self._decode[proposals].trace(shared, store, inputs.slots(rows, {}))
+                slots = inputs.slots(rows, {}, self._can_share_reads)
+                traced["speculate"] = self._decode[proposals].trace(shared, store, slots)
                 traced["remember"] = self._remember.trace(None, store.table, inputs.stretches(_STRETCHES, {}))
             return traced
 
@@ -187,14 +194,14 @@ class Sampler:
         return cache
 
     def _run_remember(
-        self, table: jax.Array | None, schedulers: dict[int, Scheduler], siblings: dict[SharedPrompt, list[Draft]]
+        self, table: jax.Array | None, schedulers: dict[int, Scheduler], by_prompt: dict[SharedPrompt, list[Draft]]
     ) -> jax.Array:
         """Enters the text that the device has not: prompts, tools' replies, and what was drawn without proposals."""
         table = self._new_table() if table is None else table
         unseen = {}
         for r, scheduler in schedulers.items():
             prompts = dict.fromkeys(draft.prompt for draft in scheduler.running)
-            unseen[r] = list(lookup.unseen(siblings[prompt] for prompt in prompts))
+            unseen[r] = list(lookup.unseen(by_prompt[prompt] for prompt in prompts))
         most = max(hosts.gather(lambda: max(map(len, unseen.values()))))
         for first in range(0, most, _STRETCHES):
             batch = self._inputs.stretches(

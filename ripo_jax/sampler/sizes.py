@@ -32,9 +32,9 @@ class Sizes:
     page_size: int
     max_tokens: int  # of a prompt and its answer together
     prefill_rows: int  # pages of prompt per dispatch
-    horizon: int = 16  # passes in a decode dispatch
+    passes: int = 16  # the most in one decode dispatch
     unrolled: bool = False  # layers; under a scan, a GPU or CPU copies each layer's weights for every token
-    siblings: int = 1  # answers that XLA's attention serves with one read of their prompt
+    siblings: int = 1  # the most answers that XLA's attention serves with one read of their prompt
 
     @property
     def table_width(self) -> int:
@@ -118,6 +118,5 @@ def choose(
     pages = min(pages, slots * fewest)
     prefill_rows = pages_for(2048 if memory else 128, page_size)
     unrolled = machines.chip.platform == "gpu" or (takes_cpu_paths(arch, machines) and max_tokens >= _LONG_SEQUENCE)
-    has_long_prompts = max_tokens > 2 * PAGES_PER_BLOCK * page_size  # or they may have
-    siblings = _SIBLINGS if has_long_prompts and slots >= _SIBLINGS and not is_toy(arch, machines.chip) else 1
+    siblings = _SIBLINGS if slots >= _SIBLINGS and not is_toy(arch, machines.chip) else 1
     return Sizes(tensor, slots, pages, page_size, max_tokens, prefill_rows, unrolled=unrolled, siblings=siblings)

@@ -17,6 +17,7 @@ from ripo_jax.sampler.sizes import Sizes, is_toy, token_bytes
 # How often the first, second, ... of 7 proposals is right if those before it were, in recorded answers to maths
 # problems, as `python -m benchmarks.speculation acceptance` counts. For fewer proposals these are a little low.
 USUAL_RATES = (0.39, 0.63, 0.70, 0.75, 0.77, 0.80, 0.81)
+AUTO = (0, 3, 7)  # the numbers of proposals that `auto` chooses from
 _TRUST = 128  # trials that the usual rates count for
 _MEMORY = 0.97  # what is left of the counts after a dispatch; so proposals that were given up are tried again
 _LEAST_GAIN = 1.1  # over plain decoding; the arithmetic is rough, and each number of proposals is another program
@@ -124,7 +125,7 @@ def choose(
         return PLAIN
     queries = attention.most_queries(arch.heads // arch.kv_heads)
     return Speculation(
-        options=tuple(n for n in (0, 3, 7) if n == 0 or n < queries),
+        options=tuple(n for n in AUTO if n == 0 or n < queries),
         time=PassTime.of(arch, chip, dtype, sizes.tensor),
         most_tokens=_MOST_LOGITS * (chip.memory or math.inf) / (4 * arch.vocab / sizes.tensor),
     )

@@ -34,7 +34,11 @@ def run(config: Config, workdir: str) -> Iterator[Finding]:
     hosts.on_leader(lambda: locks.acquire(folder).release())()
     try:
         yield f"{workdir} can be written and read", True
-        yield from _kernels(tuning.tuned(layout, jax.devices(), {}))
+        tuned = tuning.tuned(layout, jax.devices(), {})
+        for section, usual in layout.kernels.items():
+            if tuned.kernels[section] == backends.XLA != usual:
+                yield f"no kernel for {section}.attention passed its trial, so the slow xla stands in", False
+        yield from _kernels(tuned)
         yield from _one_step(layout, folder)
     finally:
         if hosts.is_leader():
@@ -45,11 +49,11 @@ def _kernels(layout: Layout) -> Iterator[Finding]:
     shape = (layout.arch.heads, layout.arch.kv_heads, layout.arch.head_dim)
     training = layout.compute.attention
     decoding = layout.decoding
-    queries = min(decoding.most_queries(layout.arch.heads // layout.arch.kv_heads), 4)
+    queries = [1 + proposals for proposals in layout.speculation.options]
     length = 1024 if training == backends.XLA else 2048
 
     def decoding_errors() -> dict[str, float]:
-        return {f"{n} queries": comparisons.paged_errors(decoding, *shape, queries=n)["output"] for n in {1, queries}}
+        return {f"{n} queries": comparisons.paged_errors(decoding, *shape, queries=n)["output"] for n in queries}
 
     for label, compare in (
         (f"training attention ({training.label})", lambda: comparisons.packed_errors(training, *shape, length)),

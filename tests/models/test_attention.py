@@ -47,7 +47,7 @@ def test_hopper_packed(hopper):
 
 @pytest.mark.parametrize(
     ("lengths", "queries"),
-    [((1, 64, 200), 1), ((1, 64, 400), 1), ((2, 65, 258), 4)],
+    [((1, 64, 200), 8), ((1, 64, 400), 1), ((2, 65, 258), 4)],
     ids=["in one part", "in two", "with a page and a part that only the last queries see"],
 )
 def test_hopper_paged(lengths, queries, hopper):

@@ -14,6 +14,7 @@ import tiny
 from benchmarks.accelerator import QWEN3_1_7B
 from ripo_jax import config_files
 from ripo_jax.cluster import hardware, hosts
+from ripo_jax.core.errors import UserError
 from ripo_jax.models import backends, fastest, trials
 from ripo_jax.planning import tuning
 from ripo_jax.planning.layout import Layout, architecture
@@ -142,6 +143,26 @@ def test_a_resumed_run_keeps_its_kernels_on_the_same_kind_of_chip(monkeypatch):
     assert tuned(monkeypatch, planned(), 2, record_of(named)).kernels == first.kernels
 
 
+def test_a_run_tunes_anew_if_its_kernels_were_not_tuned_for_this(monkeypatch):
+    fresh = tuned(monkeypatch, planned(), 1).kernels
+    released, fallen_back = record_of(planned()), record_of(planned())
+    del released["sizes"]["chip"], released["config"]["rollout"]["speculate"]
+    fallen_back["sizes"]["attention"] = {"train": "xla", "rollout": "xla"}
+    for record in (released, fallen_back):
+        assert tuned(monkeypatch, planned(), 1, record).kernels == fresh
+    assert tuned(monkeypatch, planned(), 1, record_of(planned(rollout__speculate=0))).decoding == fresh["rollout"]
+    fused = record_of(tuned(monkeypatch, planned(), -1))
+    monkeypatch.setattr(Layout, "spare_bytes", lambda *_: 0)
+    assert tuned(monkeypatch, planned(), 1, fused).kernels["train"] == fresh["train"]
+
+
+def test_a_fixed_number_of_proposals_gets_a_kernel_that_checks_them_in_one_read(monkeypatch):
+    assert tuned(monkeypatch, planned(rollout__speculate=3), 0).decoding == backends.TPU_RAGGED
+    assert tuned(monkeypatch, planned("h100:8", rollout__speculate=3), -1).decoding == backends.HOPPER_PAGED
+    with pytest.raises(UserError, match="rollout.attention=paged this model can take at most 0 proposals"):
+        planned(rollout__speculate=3, rollout__attention="paged")
+
+
 def test_nothing_is_tried_for_a_named_kernel_or_where_there_is_no_choice(monkeypatch):
     for layout in (planned(train__attention="splash", rollout__attention="ragged"), planned("a100:8")):
         assert tuned(monkeypatch, layout, -1) is layout
@@ -187,19 +208,18 @@ def test_each_candidate_s_trial_lowers_for_a_tpu(section, backend, monkeypatch):
     text = lowering.lowered(every_way, (), "v6e:2x2")
     training = 2 * (2 if ("fused", True) in backend.settings else 3)  # at two lengths
     assert len(re.findall("custom_call @tpu_custom_call", text)) == (
-        training if section == "train" else 1 + backend.interleaved
+        training if section == "train" else 3 if backend.interleaved else 1
     )
 
 
 def test_the_trial_of_decoding_runs_and_credits_proposals_only_where_one_read_serves_them():
-    trial = trials.PagedTrial(heads=2, kv_heads=1, size=8, rows=3, page_size=4, table_width=4, proposes=True)
+    passes = (trials.Pass(1, 1), trials.Pass(4, 1.8))
+    trial = trials.PagedTrial(heads=2, kv_heads=1, size=8, rows=3, page_size=4, table_width=4, passes=passes)
     plain, proposing = trial.ways(backends.XLA)
     for _ in range(2):  # the cache is donated
         proposing.run()
     assert proposing.tokens / plain.tokens == pytest.approx(1.8)
-    assert (
-        len(trial.ways(backends.TPU_PAGED)) == len(dataclasses.replace(trial, proposes=False).ways(backends.XLA)) == 1
-    )
+    assert len(trial.ways(backends.TPU_PAGED)) == 1
 
 
 @pytest.mark.slow

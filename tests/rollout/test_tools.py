@@ -31,7 +31,7 @@ from ripo_jax.training import loop
 
 ONE = jax.devices()[:1]
 SAMPLING = Sampling(tiny.VOCAB, (tiny.EOS, tiny.END))
-SIZES = Sizes(tensor=1, slots=8, pages=200, page_size=4, max_tokens=48, prefill_rows=4, horizon=5)
+SIZES = Sizes(tensor=1, slots=8, pages=200, page_size=4, max_tokens=48, prefill_rows=4, passes=5)
 LIMITS = config.ToolUse("echo", max_calls=3, turn_tokens=7, reply_tokens=4)
 PROMPTS, SIZE, LIMIT, KEY = [[0], [0, 3, 4, 5, 6], [0, 7, 8, 9, 10, 11, 12]], 16, 26, jax.random.key(0)
 STOPS = ("a", "\n", *(f"{i}{j}" for i in range(5) for j in range(10)))  # inside the token ab; one token; two tokens
@@ -126,7 +126,7 @@ def assert_as_expected(answers, expected):
 
 
 @pytest.mark.parametrize(
-    "change", [{}, {"pages": fewest_pages(48, 4)}, {"mesh": (1, 2, 1), "horizon": 2, "proposals": 3}], ids=str
+    "change", [{}, {"pages": fewest_pages(48, 4)}, {"mesh": (1, 2, 1), "passes": 2, "proposals": 3}], ids=str
 )
 def test_episodes_are_those_of_a_plain_loop(model_dir, tokenizer, expected, change):
     model = tiny.load(model_dir, tiny.mesh(*change.get("mesh", ())))

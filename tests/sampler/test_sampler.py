@@ -11,6 +11,8 @@ import tiny
 import twins
 
 from ripo_jax.cluster.hardware import Chip, Machines
+from ripo_jax.sampler import inputs
+from ripo_jax.sampler.ending import Ending
 from ripo_jax.sampler.sampler import Sampler
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.sampler.scheduler import fewest_pages
@@ -18,7 +20,7 @@ from ripo_jax.sampler.sizes import Sizes, choose
 from ripo_jax.sampler.speculation import PLAIN, Speculation
 
 SAMPLING = Sampling(tiny.VOCAB, (tiny.EOS, tiny.END))
-SIZES = Sizes(tensor=1, slots=20, pages=400, page_size=4, max_tokens=70, prefill_rows=4, horizon=5)
+SIZES = Sizes(tensor=1, slots=20, pages=400, page_size=4, max_tokens=70, prefill_rows=4, passes=5)
 # Of one token, of whole pages and of partial ones; the third has the stop id inside it.
 PROMPTS = [[0], [0, 3, 4, 5, 6], [0, 7, tiny.EOS, 8, 9, 10, 11], [0, *range(3, 19), *range(3, 16)], [0, 3, 4, 5]]
 LIMIT = 40
@@ -73,8 +75,8 @@ def test_any_stop_id_ends_an_answer_and_spare_ids_are_never_drawn(model):
 @pytest.mark.parametrize(
     "change",
     [
-        {"slots": 3, "horizon": 1},
-        {"page_size": 16, "horizon": 64, "slots": 8},
+        {"slots": 3, "passes": 1},
+        {"page_size": 16, "passes": 64, "slots": 8},
         {"mesh": (1, 2, 2), "slots": 3},
         {"mesh": (1, 2, 2), "slots": 6, "tensor": 2, "unrolled": True},
         {"mesh": (1, 4, 1), "tensor": 4, "slots": 8},  # more devices than key/value heads
@@ -111,19 +113,21 @@ class Changeable(Speculation):
 @pytest.mark.parametrize(
     ("how", "speculation", "change"),
     [
-        ({}, Speculation((3,)), {"siblings": 2, "page_size": 2, "pages": fewest_pages(SIZES.max_tokens, 2) + 9}),
+        ({}, Speculation((3,)), {"siblings": 2, "page_size": 1, "pages": fewest_pages(SIZES.max_tokens, 1) + 20}),
         ({"temperature": 0.6}, Changeable((0, 7)), {}),
         ({"top_p": 0.7, "top_k": 6}, Speculation((1,)), {"mesh": (1, 2, 2), "tensor": 2, "unrolled": True}),
     ],
     ids=["with pauses and shared reads", "now and then", "on a mesh"],
 )
-def test_speculation_changes_no_answer(model, model_dir, how, speculation, change):
+def test_speculation_changes_no_answer(model, model_dir, how, speculation, change, monkeypatch):
+    sets, find_sets = [], inputs.sibling_sets
+    monkeypatch.setattr(inputs, "sibling_sets", lambda *args: sets.append(find_sets(*args)) or sets[-1])
     sampling = dataclasses.replace(SAMPLING, **how)
     settings = {"sampling": sampling, "speculation": speculation, "slots": 8, **change}
     answers = generate(tiny.load(model_dir, tiny.mesh(*change.get("mesh", ()))), **settings)
     counts = sampler(model.arch, **settings).counts
     assert counts["answer_passes"] < counts["drawn_tokens"] == sum(map(len, tokens(answers)))
-    assert (counts["pauses"] > 0) == ("pages" in change)
+    assert (counts["pauses"] > 0) == any(sets) == ("pages" in change)
     assert tokens(answers) == tokens(generate(model, sampling=sampling, slots=8))
     assert {answer.finished for answer in answers} == {True, False}
     assert_scored_as_by_the_twin(model, answers, sampling.temperature)
@@ -141,6 +145,12 @@ def test_right_proposals_end_at_a_stop_and_at_the_limit(model):
     (answers,) = scripted.generate(model, [[14]], 3, np.array([[LIMIT, LIMIT, 7]]), jax.random.key(0))
     assert tokens(answers) == [text[:10], text[:10], text[:7]]
     assert scripted.counts["answer_passes"] == 10 + 3 + 2
+
+
+def test_a_stream_that_is_never_read_counts_no_work(model):
+    generate(model)
+    sampler(model.arch).stream(model, [], jax.random.key(0), Ending(()))
+    assert not sampler(model.arch).counts
 
 
 def test_new_weights_leave_nothing_of_the_old(model):
