@@ -226,7 +226,10 @@ class Parts:
 
 
 def memory_over_steps(about: str, steps: list[turns.Step]) -> Result:
-    """A new shape may need more memory, so the peak is held against the highest up to the last step that compiled."""
+    """A new shape may need more memory, so only the steps after the last that compiled count.
+
+    Their peak is held against the one before. Compiling may have raised that, so their halves are compared too.
+    """
     peaks = [step["peak_bytes"] / 1e9 for step in steps]
     compiled = [number for number, step in enumerate(steps, 1) if turns.has_compiled(step)]
     last = compiled[-1]
@@ -236,6 +239,9 @@ def memory_over_steps(about: str, steps: list[turns.Step]) -> Result:
         Target("steps after the last that compiled", len(steps) - last, "at least", len(steps) // 4),
         Target("growth of the peak in them, %", 100 * (max(peaks) / max(peaks[:last]) - 1), "at most", _LEVEL),
     ]
+    if half := (len(steps) - last) // 2:
+        growth = max(peaks[-half:]) / max(peaks[last : last + half])
+        targets.append(Target("growth from their first half to their second, %", 100 * (growth - 1), "at most", _LEVEL))
     return Result(f"{about} These compiled: {', '.join(map(str, compiled))}.", columns, targets, {"steps": steps})
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import parts, processes, random_model, tail, timing, turns, workloads
+from benchmarks import parts, processes, random_model, recipes, replay, speculation, tail, timing, turns, workloads
 from benchmarks.results import Result, Target, ratio_of_neighbours
 from benchmarks.workloads import TOY
 from ripo_jax import config
 from ripo_jax.models import costs
 from ripo_jax.sampler.sizes import Sizes
+from ripo_jax.sampler.speculation import PassTime, Speculation
 
 # Its steps need the job's megabytes, and after the last it fails.
 TRAINER = """
@@ -114,7 +115,12 @@ def test_each_step_has_its_own_peak():
 
 @pytest.mark.parametrize(
     ("peaks", "compiled", "values", "met"),
-    [([4, 5, 3, 5.1], [1, 3], [1, 2], True), ([4, 4, 5, 4], [1], [3, 25], False), ([1, 2, 3, 4], [4], [0, 0], False)],
+    [
+        ([4, 5, 3, 5.1], [1, 3], [1, 2], True),
+        ([4, 4, 5, 4], [1], [3, 25, 0], False),
+        ([9, 4, 4, 5, 6], [1], [4, 0, 50], False),
+        ([1, 2, 3, 4], [4], [0, 0], False),
+    ],
 )
 def test_memory_is_level_only_if_it_stays_so_after_the_last_new_shape(peaks, compiled, values, met):
     steps = [{"peak_bytes": 1e9 * peak, "seconds_compiling": n in compiled} for n, peak in enumerate(peaks, 1)]
@@ -137,6 +143,20 @@ def test_the_long_tail_is_simulated_as_worked_out_by_hand():
     steps = tail.simulate(rollout, Sizes(1, 8, 100, 16, 200, 1, passes=4), 1, coming)
     found = [(step.decode_steps, step.trained, step.stale) for step in itertools.islice(steps, 3)]
     assert found == [(8, 16, 0), (32, 44, 12), (0, 16, 16)]
+
+
+@pytest.mark.parametrize(("proposals", "rate", "passes"), [(0, 1, 12), (3, 1, 3), (3, 0, 12)])
+def test_a_recipe_s_passes_are_simulated_as_worked_out_by_hand(proposals, rate, passes):
+    time = PassTime(weights=1, products=0, cache=0, attention=0, draw=0)
+    sizes = Sizes(1, 8, 100, 16, tail.PROMPT_TOKENS + 20, 1)
+    found = recipes.simulate(np.array([[12, 4]]), sizes, 1, time, Speculation((proposals,)), np.full(3, rate))
+    assert found == (passes, 12 / passes)
+
+
+def test_a_replay_counts_the_tokens_of_each_pass():
+    """After its first token, the answer can be copied from the prompt."""
+    text = list(range(10, 19))
+    assert speculation.replayed([replay.Recorded([*text, 5], [text])], 3, at_once=1).tolist() == [1, 0, 0, 2]
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ _FACTS = (
     "reward_source",
     "objective_source",
     "grading_rules",
+    "carrying_rules",
     "branched_from",
     "changes",
 )

@@ -15,11 +15,13 @@ _FACTS = {
     "objective": ("objective_source", "objective_imports"),
 }
 READING_RULES = 2
+CARRYING_RULES = 2  # under the first, a carried token's ratio was to the policy that drew it
 GRADING_RULES = {"math": 2, "code": 2}  # by reward. Records that name no rules were made under the first.
 _SENTENCES = {
     "metrics": "Some metrics up to step {step} were lost.",
     "reading": "After step {step}, the training set or the model's format was read by newer rules.",
     "grading": "After step {step}, answers were graded by newer rules.",
+    "carrying": "After step {step}, carried tokens were trained on by newer rules.",
 }
 
 
@@ -68,6 +70,9 @@ def up_to(step: int, record: Record, now: Record, reread: bool) -> list[Change]:
     rules = record.get("grading_rules") or 1
     if rules < GRADING_RULES.get(task.get("reward"), 1) == now["grading_rules"]:
         before["grading"] = {"grading_rules": rules}
+    has_spares = record.get("config", {}).get("rollout", {}).get("spare_prompts")
+    if has_spares and "carrying_rules" not in record:
+        before["carrying"] = {"carrying_rules": 1}
     return earlier + [{"step": step, "what": part, "before": values} for part, values in before.items()]
 
 

@@ -39,7 +39,9 @@ def of_layout(layout: Layout) -> dict[str, Any]:
         "attention": {section: backend.label for section, backend in layout.kernels.items()},
         "chip": layout.machines.chip.name,
     }
-    return {"sizes": sizes, **changes.facts("objective", own.version_of(layout.objective))}
+    objective = changes.facts("objective", own.version_of(layout.objective))
+    carrying = changes.CARRYING_RULES if layout.config.rollout.spare_prompts else None
+    return {"sizes": sizes, "carrying_rules": carrying, **objective}
 
 
 def is_reread(reader: PromptReader, prompts: Prompts, record: Mapping[str, Any]) -> bool:

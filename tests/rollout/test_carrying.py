@@ -14,7 +14,7 @@ import twins
 from ripo_jax.core.errors import UserError
 from ripo_jax.learner.learner import Learner
 from ripo_jax.rollout.carrying import Quota
-from ripo_jax.storage import path
+from ripo_jax.storage import changes, path
 from ripo_jax.training import checkpoints, loop
 from ripo_jax.training.trainer import Trainer
 
@@ -116,10 +116,19 @@ def test_a_branch_with_other_groups_starts_the_carried_prompts_again(settings, t
 
 @pytest.mark.slow
 def test_a_tiny_model_still_learns(settings, tmp_path):
-    changes = CARRY | {"train__learning_rate": 2e-3, "rollout__group_size": 8, "rollout__slots": 56}
-    rows = loop.train(settings("ripo", "has_a", steps=12, **changes), tmp_path / "run", devices=ONE)
+    keys = CARRY | {"train__learning_rate": 2e-3, "rollout__group_size": 8, "rollout__slots": 56}
+    rows = loop.train(settings("ripo", "has_a", steps=12, **keys), tmp_path / "run", devices=ONE)
     rewards = [row["reward"] for row in rows]
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3 and np.mean([row["carried_share"] for row in rows]) > 0.3
+
+
+@pytest.mark.parametrize("spare", [0, 3])
+def test_a_run_that_carried_under_the_first_rules_marks_the_step(spare):
+    record = {"config": {"rollout": {"spare_prompts": spare}}}
+    now = {"grading_rules": None}
+    marks = changes.sentences(changes.up_to(7, record, now, reread=False))
+    assert marks == ["After step 7, carried tokens were trained on by newer rules."] * bool(spare)
+    assert not changes.up_to(7, record | {"carrying_rules": changes.CARRYING_RULES}, now, reread=False)
 
 
 def test_more_spare_prompts_than_a_step_can_take_back_are_refused(settings):
