@@ -20,7 +20,7 @@ from ripo_jax.tasks import sources
 from ripo_jax.tasks.catalogue import KNOWN
 
 
-class Passes(NamedTuple):
+class MeanPass(NamedTuple):
     """A replica's passes in one rollout, and what the mean one is like."""
 
     number: float
@@ -100,7 +100,7 @@ def _sampling(layout: Layout, sizes: Sizes, prompts: np.ndarray, answers: np.nda
     return prefill + passes.number * time.seconds(passes.rows, passes.context, passes.proposals)
 
 
-def mean_pass(layout: Layout, sizes: Sizes, prompts: np.ndarray, answers: np.ndarray) -> Passes:
+def mean_pass(layout: Layout, sizes: Sizes, prompts: np.ndarray, answers: np.ndarray) -> MeanPass:
     """The fewest passes that the longest answer, the slots and the cache allow, if proposals are right as usual."""
     replicas = layout.machines.devices // sizes.tensor
     tokens = answers.sum() / replicas
@@ -108,4 +108,4 @@ def mean_pass(layout: Layout, sizes: Sizes, prompts: np.ndarray, answers: np.nda
     steps = float(max(answers.max(), tokens / sizes.slots, cached / (sizes.pages * sizes.page_size)))
     proposals = layout.most_speculation(sizes).proposals(math.ceil(tokens / steps), cached / steps, Acceptance())
     gain = Acceptance().tokens_per_pass(proposals)
-    return Passes(steps / gain, float(tokens / steps), cached / steps, proposals, gain)
+    return MeanPass(steps / gain, float(tokens / steps), cached / steps, proposals, gain)

@@ -39,7 +39,7 @@ class Drawn(NamedTuple):
     entropy: jax.Array  # the same
 
 
-class Store(NamedTuple):
+class ReplicaState(NamedTuple):
     """What a replica keeps from one dispatch to the next."""
 
     cache: Cache
@@ -49,7 +49,7 @@ class Store(NamedTuple):
 class _Progress(NamedTuple):
     passes: jax.Array
     slots: Slots  # as the next pass finds them
-    store: Store
+    store: ReplicaState
     drawn: Drawn
 
 
@@ -79,9 +79,9 @@ def decode(
     proposals: int,
     backend: Backend,
     shared: tuple[Transformer, jax.Array, jax.Array],
-    store: Store,
+    store: ReplicaState,
     slots: Slots,
-) -> tuple[Store, Drawn]:
+) -> tuple[ReplicaState, Drawn]:
     """Runs the model up to `passes` times, and stops sooner once no replica has more than `floor` live slots.
 
     `shared` is the model, the step's key and `floor`. A pass reads each answer's newest token and the `proposals` that
@@ -125,7 +125,7 @@ def decode(
         drawn = jax.tree.map(
             lambda x, new: x.at[before.passes].set(new), before.drawn, Drawn(kept, tokens, logp, entropy)
         )
-        return _Progress(before.passes + 1, slots, Store(cache, table), drawn)
+        return _Progress(before.passes + 1, slots, ReplicaState(cache, table), drawn)
 
     def is_busy(now: _Progress) -> jax.Array:
         live = jnp.count_nonzero(now.slots.budget)

@@ -22,7 +22,7 @@ from ripo_jax.sampler import drafts, lookup, programs
 from ripo_jax.sampler.drafts import Draft, SharedPrompt
 from ripo_jax.sampler.ending import Ending, Fate
 from ripo_jax.sampler.inputs import Inputs
-from ripo_jax.sampler.programs import Store
+from ripo_jax.sampler.programs import ReplicaState
 from ripo_jax.sampler.replicas import Replicas
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.sampler.scheduler import Plan, Scheduler
@@ -92,7 +92,7 @@ class Sampler:
         table = (len(self.replicas), lookup.entries(sizes.pages * sizes.page_size))
         self._new_table = _table_maker(table, self._by_replica)
         self._remember = _per_replica(self._by_replica, programs.remember)
-        stores = Store(placed, self._by_replica)  # type: ignore[arg-type]
+        stores = ReplicaState(placed, self._by_replica)  # type: ignore[arg-type]
         self._decode = {
             n: _per_replica(stores, programs.decode, sampling, sizes.passes, n, attention) for n in speculation.options
         }
@@ -149,7 +149,7 @@ class Sampler:
                         table = self._run_remember(table, schedulers, by_prompt)
                     shared = (model, key, np.int32(floor))
                     slots = self._inputs.slots(rows, schedulers, shares_reads)
-                    (cache, table), drawn = self._run_decode(shared, Store(cache, table), slots, proposals)
+                    (cache, table), drawn = self._run_decode(shared, ReplicaState(cache, table), slots, proposals)
                 acceptance.count(np.asarray(drawn.kept), proposals)
                 for r, scheduler in schedulers.items():
                     own_drawn = programs.Drawn(*(x[r] for x in drawn))
@@ -172,10 +172,10 @@ class Sampler:
             traced = {"prefill": self._prefill.trace(model, cache, inputs.pieces(sizes.prefill_rows, {}))}
             if 0 in self._decode:
                 slots = inputs.slots(sizes.slots, {}, self._can_share_reads)
-                traced["decode"] = self._decode[0].trace(shared, Store(cache, None), slots)
+                traced["decode"] = self._decode[0].trace(shared, ReplicaState(cache, None), slots)
             rows, proposals = self._speculation.widest(sizes)
             if proposals:
-                store = Store(cache, self._new_table.eval_shape())
+                store = ReplicaState(cache, self._new_table.eval_shape())
                 slots = inputs.slots(rows, {}, self._can_share_reads)
                 traced["speculate"] = self._decode[proposals].trace(shared, store, slots)
                 traced["remember"] = self._remember.trace(None, store.table, inputs.stretches(_STRETCHES, {}))
@@ -211,17 +211,17 @@ class Sampler:
         return table
 
     def _run_decode(
-        self, shared: tuple[Any, ...], store: Store, slots: programs.Slots, proposals: int
-    ) -> tuple[Store, programs.Drawn]:
+        self, shared: tuple[Any, ...], store: ReplicaState, slots: programs.Slots, proposals: int
+    ) -> tuple[ReplicaState, programs.Drawn]:
         """A program without proposals does not get the table, so it is the same whether there is one or not."""
-        given = store if proposals else Store(store.cache, None)
+        given = store if proposals else ReplicaState(store.cache, None)
         (cache, table), drawn = self._decode[proposals](shared, given, self._put(slots))
         drawn = jax.device_get(drawn)
         self.counts["decode_steps"] += int(drawn.kept.any(axis=(0, 2)).sum())
         self.counts["answer_passes"] += int(np.count_nonzero(drawn.kept))
         self.counts["drawn_tokens"] += int(drawn.kept.sum())
         watchdog.progress()
-        return Store(cache, table if proposals else store.table), drawn
+        return ReplicaState(cache, table if proposals else store.table), drawn
 
     def _put(self, inputs: Any) -> Any:
         return sharding.put(inputs, self._by_replica)

@@ -111,7 +111,10 @@ def passes(arch, mesh, compute):
 def accumulated(objective, model, old, groups, mesh=(1, 1, 1), tokens=64, mask_truncated=False, grain=None, **how):
     """Rows are multiples of `grain`. By default all have one length, so that one program serves them."""
     compute = Compute(**how)
-    place = functools.partial(jax.device_put, device=weights.shardings(model.arch, tiny.mesh(*mesh)))
+
+    def place(model):
+        return jax.device_put(model, weights.shardings(model.arch, tiny.mesh(*mesh)))
+
     packer = Packer(mesh[0] * mesh[1], tokens, 14, LIMIT, dataclasses.replace(compute.attention, grain=grain or tokens))
     gradient = Gradient(objective, passes(model.arch, mesh, compute), packer)
     batch = to_batch(groups, LIMIT, mask_truncated)

@@ -93,7 +93,8 @@ def test_a_run_whose_source_is_now_read_better_resumes_and_marks_the_step(run, c
     for steps in (2, 3):
         cli.main([*MATHS, f"--config.steps={steps}"])
         record = json.loads((run / "config.json").read_text())
-        assert [(change["step"], change["what"]) for change in record["changes"]] == [(1, "reading"), (1, "grading")]
+        found = [(change["step"], change["what"]) for change in record["changes"]]
+        assert found == [(1, "reading"), (1, "grading"), (1, "carrying")]
     assert record["data"]["problems"] == 4 and tiny.rows(run / "eval.jsonl")[:2] == before
     assert "After step 1, answers were graded by newer rules." in capsys.readouterr().out
 
