@@ -39,7 +39,7 @@ _UNLESS_ZERO: dict[str, _Curve] = {
 _NOT_PLOTTED = {
     *("step", "reward_min", "reward_max", "length_min", "length_max", "response_tokens", "sampling_rounds", "loss"),
     *("logp_gap", "learning_rate", "tool_calls", "tool_errors", "reply_tokens"),
-    *("staleness_mean", "staleness_max", "carried_share"),
+    *("staleness_mean", "staleness_max", "carried_share", "tokens_per_pass"),
     *("seconds", "seconds_rollout", "seconds_grading", "seconds_saving", "seconds_update", "seconds_compiling"),
 }
 _BOUNDS = {"high": "upper bound", "low": "lower bound", "dual": "dual bound"}

@@ -93,13 +93,13 @@ def test_trust_regions_begin_at_the_step_s_start(settings, trained, tmp_path, ob
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("objective", "speculate"), [("ripo", 3), ("dapo", 0)])
-def test_a_resume_is_exact(settings, tmp_path, objective, speculate):
+@pytest.mark.parametrize(("objective", "speculate", "stop"), [("ripo", 3, 1), ("dapo", 0, 2)])
+def test_a_resume_is_exact(settings, tmp_path, objective, speculate, stop):
     config = settings(objective, steps=4, rollout__slots=28, rollout__speculate=speculate, **CARRY)
     whole = loop.train(config, tmp_path / "whole", devices=ONE)
-    loop.train(dataclasses.replace(config, steps=2), tmp_path / "parts", devices=ONE)
+    loop.train(dataclasses.replace(config, steps=stop), tmp_path / "parts", devices=ONE)
     assert tiny.timeless(loop.train(config, tmp_path / "parts", devices=ONE)) == tiny.timeless(whole)
-    assert whole[2]["carried_share"] > 0 and (whole[2]["tokens_per_pass"] > 1) == bool(speculate)
+    assert whole[stop]["carried_share"] > 0 and (whole[stop]["tokens_per_pass"] > 1) == bool(speculate)
     for item in ("weights", "carried"):
         chex.assert_trees_all_equal(*(tiny.stored(tmp_path / run, 4, item) for run in ("whole", "parts")))
 
