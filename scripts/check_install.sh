@@ -31,7 +31,7 @@ train() {
 }
 env/bin/ripo --help
 train --config.steps=1
-train --config.steps=2 2>&1 | tee resumed.log
+train --config.steps=2 --config.rollout.speculate=3 2>&1 | tee resumed.log
 grep -q "Resuming after step 1" resumed.log
 env/bin/ripo export --workdir=run --out=exported
 ls run/report.html env/lib/*/site-packages/ripo_jax/py.typed
@@ -41,6 +41,7 @@ import pathlib, numpy, tiny
 
 run = pathlib.Path("run").resolve()  # orbax reads absolute paths only
 assert [row["step"] for row in tiny.rows(run / "metrics.jsonl")] == [1, 2]
+assert tiny.rows(run / "metrics.jsonl")[1]["logp_gap"] < 1e-4
 start, exported = (tiny.load(folder).weights for folder in ("model", "exported"))
 for name, trained in tiny.stored(run, 2).items():
     numpy.testing.assert_array_equal(exported[name], trained, err_msg=name)
