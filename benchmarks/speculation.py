@@ -88,9 +88,8 @@ def proposer(given: argparse.Namespace) -> None:
         if context in (128, 1024, 4096, 15_360):
             seconds = []
             for _ in range(9):
-                texts = jax.block_until_ready(
-                    (jnp.asarray(rng.integers(150_000, size=(16, rows, lookup.REACH + 4))), table)
-                )[0]
+                texts = jnp.asarray(rng.integers(150_000, size=(16, rows, lookup.REACH + 4)))
+                jax.block_until_ready((texts, table))
                 start = time.perf_counter()
                 table, _ = jax.block_until_ready(passes(table, texts))
                 seconds.append((time.perf_counter() - start) / len(texts))
@@ -105,6 +104,8 @@ def model(given: argparse.Namespace) -> None:
     questions = workloads.first_questions(given.gsm8k, given.questions)
     prompts = workloads.Workload(given.model, workloads.Shape(1, 2, given.new_tokens), questions).prompts
     longest = max(map(len, prompts)) + given.new_tokens
+    compiling: list[timing.Span] = []
+    timing.on_compiling(compiling.append)
     print("| Temperature | Tokens | Tokens a pass | Seconds with 0 | With auto | Speed-up | By question |")
     for temperature in given.temperatures:
         how = configs.Eval(temperature=temperature)
@@ -115,12 +116,12 @@ def model(given: argparse.Namespace) -> None:
         for q, prompt in enumerate(prompts):
             answers = []
             for sampler in (plain, auto) if q % 2 else (auto, plain):
-                compiling: list[timing.Span] = [(0, 0)]
-                while compiling:  # a run that compiled is repeated
-                    compiling = []
-                    timing.on_compiling(compiling.append)
+                while True:  # a run that compiled is repeated
+                    compiling.clear()
                     start = time.perf_counter()
                     (group,) = sampler.generate(loaded, [prompt], 2, given.new_tokens, jax.random.key(q))
+                    if not compiling:
+                        break
                 seconds[sampler].append(time.perf_counter() - start)
                 answers.append([answer.tokens.tolist() for answer in group])
             if answers[0] != answers[1]:

@@ -49,7 +49,7 @@ class ReplicaState(NamedTuple):
 class _Progress(NamedTuple):
     passes: jax.Array
     slots: Slots  # as the next pass finds them
-    store: ReplicaState
+    state: ReplicaState
     drawn: Drawn
 
 
@@ -79,7 +79,7 @@ def decode(
     proposals: int,
     backend: Backend,
     shared: tuple[Transformer, jax.Array, jax.Array],
-    store: ReplicaState,
+    state: ReplicaState,
     slots: Slots,
 ) -> tuple[ReplicaState, Drawn]:
     """Runs the model up to `passes` times, and stops sooner once no replica has more than `floor` live slots.
@@ -104,7 +104,7 @@ def decode(
 
     def one_pass(before: _Progress) -> _Progress:
         slots = before.slots
-        cache, table = before.store
+        cache, table = before.state
         inputs = slots.recent[:, -1:]
         if proposals:
             inputs = jnp.hstack([inputs, lookup.propose(table, slots.group, slots.recent, proposals)])
@@ -135,5 +135,5 @@ def decode(
     blank = Drawn(
         jnp.zeros(shape[:2], jnp.int32), *(jnp.zeros(shape, dtype) for dtype in ("int32", "float32", "float32"))
     )
-    done = jax.lax.while_loop(is_busy, one_pass, _Progress(jnp.int32(0), slots, store, blank))
-    return done.store, done.drawn
+    done = jax.lax.while_loop(is_busy, one_pass, _Progress(jnp.int32(0), slots, state, blank))
+    return done.state, done.drawn

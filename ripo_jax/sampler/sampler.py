@@ -86,15 +86,15 @@ class Sampler:
         like = kv_cache.abstract(attention, pages, kv_heads, arch.head_dim, dtype, sizes.tensor)
         placed = sharding.named(self._mesh, ("rows", "heads"), (len(self.replicas), len(like[0])))
         self._by_replica = sharding.named(self._mesh, ("rows",), (len(self.replicas),))
-        self._new_cache = _cache_maker(len(self.replicas), like, placed)
+        self._new_cache = _zeros_maker(len(self.replicas), like, placed)
         self._prefill = _per_replica(placed, programs.prefill)
         self._copy_pages = _per_replica(placed, programs.copy_pages)
-        table = (len(self.replicas), lookup.entries(sizes.pages * sizes.page_size))
-        self._new_table = _table_maker(table, self._by_replica)
+        table = jax.ShapeDtypeStruct((lookup.entries(sizes.pages * sizes.page_size),), jnp.uint32)
+        self._new_table = _zeros_maker(len(self.replicas), table, self._by_replica)
         self._remember = _per_replica(self._by_replica, programs.remember)
-        stores = ReplicaState(placed, self._by_replica)  # type: ignore[arg-type]
+        states = ReplicaState(placed, self._by_replica)  # type: ignore[arg-type]
         self._decode = {
-            n: _per_replica(stores, programs.decode, sampling, sizes.passes, n, attention) for n in speculation.options
+            n: _per_replica(states, programs.decode, sampling, sizes.passes, n, attention) for n in speculation.options
         }
 
     def generate(
@@ -175,10 +175,10 @@ class Sampler:
                 traced["decode"] = self._decode[0].trace(shared, ReplicaState(cache, None), slots)
             rows, proposals = self._speculation.widest(sizes)
             if proposals:
-                store = ReplicaState(cache, self._new_table.eval_shape())
+                state = ReplicaState(cache, self._new_table.eval_shape())
                 slots = inputs.slots(rows, {}, self._can_share_reads)
-                traced["speculate"] = self._decode[proposals].trace(shared, store, slots)
-                traced["remember"] = self._remember.trace(None, store.table, inputs.stretches(_STRETCHES, {}))
+                traced["speculate"] = self._decode[proposals].trace(shared, state, slots)
+                traced["remember"] = self._remember.trace(None, state.table, inputs.stretches(_STRETCHES, {}))
             return traced
 
     def _run_prefill(self, model: Transformer, cache: Cache, plans: dict[int, Plan], demand: _Demand) -> Cache:
@@ -211,17 +211,17 @@ class Sampler:
         return table
 
     def _run_decode(
-        self, shared: tuple[Any, ...], store: ReplicaState, slots: programs.Slots, proposals: int
+        self, shared: tuple[Any, ...], state: ReplicaState, slots: programs.Slots, proposals: int
     ) -> tuple[ReplicaState, programs.Drawn]:
         """A program without proposals does not get the table, so it is the same whether there is one or not."""
-        given = store if proposals else ReplicaState(store.cache, None)
+        given = state if proposals else ReplicaState(state.cache, None)
         (cache, table), drawn = self._decode[proposals](shared, given, self._put(slots))
         drawn = jax.device_get(drawn)
         self.counts["decode_steps"] += int(drawn.kept.any(axis=(0, 2)).sum())
         self.counts["answer_passes"] += int(np.count_nonzero(drawn.kept))
         self.counts["drawn_tokens"] += int(drawn.kept.sum())
         watchdog.progress()
-        return ReplicaState(cache, table if proposals else store.table), drawn
+        return ReplicaState(cache, table if proposals else state.table), drawn
 
     def _put(self, inputs: Any) -> Any:
         return sharding.put(inputs, self._by_replica)
@@ -262,13 +262,9 @@ def _agree(schedulers: dict[int, Scheduler], plans: dict[int, Plan]) -> _Demand:
 
 
 @reused
-def _cache_maker(replicas: int, like: Cache, placed: NamedSharding) -> Any:
+def _zeros_maker(replicas: int, like: Any, placed: NamedSharding) -> Any:
+    """A program that gives each replica zeros in the shapes of `like`."""
     return jax.jit(lambda: jax.tree.map(lambda x: jnp.zeros((replicas, *x.shape), x.dtype), like), out_shardings=placed)
-
-
-@reused
-def _table_maker(shape: tuple[int, ...], placed: NamedSharding) -> Any:
-    return jax.jit(lambda: jnp.zeros(shape, jnp.uint32), out_shardings=placed)
 
 
 @reused
