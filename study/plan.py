@@ -24,6 +24,7 @@ _RATE = "train.learning_rate"
 _DELTA = "objective.delta"
 _WEIGHT = "objective.kl_reg"
 TUNED = (_RATE, _DELTA, _WEIGHT)
+_CONSTRAINED = ("disco", "disco_b")  # other objectives have a δ too, which is the width of a clip
 _OPTIONS = {_DELTA: ("0.0001", "0.001", "0.01"), _WEIGHT: ("0.001", "0.03", "1")}  # the first δ is the paper's
 
 
@@ -32,6 +33,7 @@ def _objective(**parameters: object) -> Settings:
 
 
 METHODS: dict[str, Settings] = {name: _objective(name=name) for name in objectives.NAMES} | {
+    "ripo kl": _objective(name="ripo", clip="kl"),
     "disco graded": _objective(name="disco", graded=True) | {"task.reward": "study/rewards.py:partial_credit"},
     "disco radius": _objective(name="disco", radius=0.1),
     "disco_b ratio": _objective(name="disco_b", score="ratio"),
@@ -131,10 +133,9 @@ def _proposal(own: Settings, tried: Sequence[_Tried]) -> Settings:
     """
     config = config_files.load("study", own)
     start = config.train.learning_rate
-    built_in = config.objective["name"] in objectives.NAMES
     if _WEIGHT in own:
         firsts = [own | {_WEIGHT: value} for value in _OPTIONS[_WEIGHT]]
-    elif built_in and "delta" in config.objective:
+    elif config.objective["name"] in _CONSTRAINED:
         firsts = [own | {_DELTA: value} for value in _OPTIONS[_DELTA]]
     else:
         firsts = [own]
