@@ -2,60 +2,16 @@
 
 import dataclasses
 import json
-import statistics
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from typing import Literal
 
 from ripo_jax.evaluation import tables
-from ripo_jax.evaluation.statistics import interval
+from ripo_jax.evaluation.seeds import FEWEST_SEEDS
+from ripo_jax.reporting import estimates
+from ripo_jax.reporting.estimates import Estimate, Evaluated, Highlight
 from ripo_jax.reporting.experiments import Experiment, differing, shown
 from ripo_jax.reporting.runs import ReportedRun, Row
 from ripo_jax.rewards.scores import NO_RIGHT
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Evaluated:
-    """The seeds of an experiment that were evaluated alike: on the same problems, under the same settings."""
-
-    number: int
-    label: str
-    settings: Row
-    fingerprints: dict[str, str]  # by source
-    seeds: list[dict[int, tables.Step]]
-
-
-class Estimate(NamedTuple):
-    """A score, and the ends of its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Highlight:
-    """An experiment's scores at one of `tables.highlights`, taken from each seed that has it."""
-
-    of: Evaluated
-    kind: str  # before, best or last
-    steps: list[int]  # one for each seed
-    lines: list[tables.Step]  # the same
-
-    @property
-    def distinct_steps(self) -> list[int]:
-        """Each seed's step, or the one that they share."""
-        return self.steps if len(set(self.steps)) > 1 else self.steps[:1]
-
-    def scores(self, source: str) -> np.ndarray:
-        """For each problem, the mean over the seeds; NaN if the reward left all its samples out."""
-        by_seed = np.array([step[source]["scores"] for step in self.lines], float)
-        return np.ma.masked_invalid(by_seed).mean(0).filled(np.nan)
-
-    def averages(self, sources: Sequence[str]) -> list[float]:
-        """For each seed, the mean over these sources."""
-        return [statistics.fmean(step[source]["avg"] for source in sources) for step in self.lines]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +21,16 @@ class Entry:
     checkpoint: Highlight
     minus: Highlight | None
     cells: list[Estimate | None]  # one for each column
+
+    @property
+    def over(self) -> estimates.Over:
+        return estimates.over(self.checkpoint, self.minus) if self.minus else estimates.over(self.checkpoint)
+
+    def verdict(self, cell: Estimate) -> Literal["up", "down", ""]:
+        """The sign of a lead that neither the seeds nor the problems explain."""
+        if not self.minus or self.over != "seeds and problems" or cell.low is None or cell.high is None:
+            return ""
+        return "up" if cell.low > 0 else "down" if cell.high < 0 else ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,8 +65,8 @@ def evaluated(experiments: Sequence[Experiment]) -> list[Evaluated]:
             label = experiment.label
             if len(alike) > 1:
                 label += f" (seed {', '.join(shown(run.settings.get('seed')) for run in members)})"
-            seeds = list(members.values())
-            settings, fingerprints = _conditions(seeds[0])
+            seeds = {run.settings.get("seed", 0): steps for run, steps in members.items()}
+            settings, fingerprints = _conditions(next(iter(seeds.values())))
             found.append(Evaluated(experiment.number, label, settings, fingerprints, seeds))
     return found
 
@@ -119,13 +85,19 @@ def table(groups: Sequence[Evaluated]) -> Table | None:
     rows = [checkpoint for own in kinds for checkpoint in own.values()]
     pairs = [(own["last"], own["before"]) for own in kinds if own.keys() >= {"last", "before"}]
     pairs += [(_or_start(own, kind), _or_start(kinds[0], kind)) for kind in ("best", "last") for own in kinds[1:]]
+    differences = [
+        Entry(a, b, [estimates.difference(a, b, column) for column in columns]) for a, b in dict.fromkeys(pairs)
+    ]
+    notes = _notes(groups, rows, sources, averaged)
+    if any(not entry.over for entry in differences):
+        notes.append(f"A difference between two experiments has no interval until each has {FEWEST_SEEDS} seeds.")
     return Table(
         columns=[*sources, "Mean"] if averaged else sources,
         averaged=averaged,
-        results=[Entry(row, None, [_result(row, column) for column in columns]) for row in rows],
-        differences=[Entry(a, b, [_difference(a, b, column) for column in columns]) for a, b in dict.fromkeys(pairs)],
+        results=[Entry(row, None, [estimates.score(row, column) for column in columns]) for row in rows],
+        differences=differences,
         percent=all(tables.is_accuracy(line) for row in rows for step in row.lines for line in step.values()),
-        notes=_notes(groups, rows, sources, averaged),
+        notes=notes,
     )
 
 
@@ -135,40 +107,17 @@ def _conditions(steps: Mapping[int, tables.Step]) -> tuple[Row, dict[str, str]]:
 
 
 def _highlights(group: Evaluated) -> dict[str, Highlight]:
-    marks = [tables.highlights(seed) for seed in group.seeds]
+    marks = {seed: tables.highlights(steps) for seed, steps in group.seeds.items()}
     found = {}
     for kind in ("before", "best", "last"):
-        steps = []
-        lines = []
-        for seed, marked in zip(group.seeds, marks, strict=True):
-            if kind in marked:
-                steps.append(marked[kind])
-                lines.append(seed[marked[kind]])
-        if steps:
-            found[kind] = Highlight(group, kind, steps, lines)
+        if steps := {seed: marked[kind] for seed, marked in marks.items() if kind in marked}:
+            lines = [group.seeds[seed][step] for seed, step in steps.items()]
+            found[kind] = Highlight(group, kind, list(steps), list(steps.values()), lines)
     return found
 
 
 def _or_start(checkpoints: Mapping[str, Highlight], kind: str) -> Highlight:
     return checkpoints.get(kind) or checkpoints["before"]
-
-
-def _result(row: Highlight, sources: Sequence[str]) -> Estimate | None:
-    if not all(source in row.of.fingerprints for source in sources):
-        return None
-    return Estimate(statistics.fmean(row.averages(sources)), *interval(*map(row.scores, sources)))
-
-
-def _difference(a: Highlight, b: Highlight, sources: Sequence[str]) -> Estimate | None:
-    """None unless both have answered the very same problems."""
-    ours = a.of.fingerprints
-    theirs = b.of.fingerprints
-    if not all(source in ours and ours[source] == theirs.get(source) for source in sources):
-        return None
-    paired = [a.scores(source) - b.scores(source) for source in sources]
-    if any(np.isnan(values).all() for values in paired):
-        return None
-    return Estimate(statistics.fmean(map(np.nanmean, paired)), *interval(*paired))
 
 
 def _notes(groups: Sequence[Evaluated], rows: Sequence[Highlight], sources: list[str], mean: list[str]) -> list[str]:
@@ -189,7 +138,8 @@ def _notes(groups: Sequence[Evaluated], rows: Sequence[Highlight], sources: list
         if row.kind == "last" and (len(set(row.steps)) > 1 or len(row.steps) < len(row.of.seeds)):
             notes.append(f"The seeds of {row.of.label} were last evaluated at different steps.")
     lines = {
-        group: [line for seed in group.seeds for step in seed.values() for line in step.values()] for group in groups
+        group: [line for seed in group.seeds.values() for step in seed.values() for line in step.values()]
+        for group in groups
     }
     if graded := [group.label for group, own in lines.items() if not all(map(tables.passes, own))]:
         notes.append(f"No pass@k is given for {', '.join(graded)}. {NO_RIGHT}")

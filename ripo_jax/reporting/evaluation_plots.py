@@ -6,7 +6,8 @@ import statistics
 from collections.abc import Sequence
 
 from ripo_jax.evaluation import tables
-from ripo_jax.reporting.benchmarks import Evaluated, Table, protocol
+from ripo_jax.reporting.benchmarks import Table, protocol
+from ripo_jax.reporting.estimates import Evaluated
 from ripo_jax.reporting.experiments import Experiment, differing, shown
 from ripo_jax.reporting.plots import Line, Plot, pooled
 from ripo_jax.reporting.runs import ReportedRun, Row
@@ -14,7 +15,7 @@ from ripo_jax.reporting.runs import ReportedRun, Row
 
 def curves(groups: Sequence[Evaluated], table: Table) -> list[Plot]:
     """The table's columns by step, its mean first. There are none until some model has been trained."""
-    if not any(step for group in groups for seed in group.seeds for step in seed):
+    if not any(step for group in groups for seed in group.seeds.values() for step in seed):
         return []
     sources = table.columns[:-1] if table.averaged else table.columns
     chosen = [("mean", "Mean of the benchmarks", table.averaged)] if table.averaged else []
@@ -46,7 +47,7 @@ def pass_at_k(experiments: Sequence[Experiment]) -> list[Plot]:
 def _by_step(group: Evaluated, sources: Sequence[str]) -> list[Line]:
     seeds: list[dict[float, float]] = [
         {step: statistics.fmean(lines[source]["avg"] for source in sources) for step, lines in seed.items()}
-        for seed in group.seeds
+        for seed in group.seeds.values()
     ]
     return pooled(group.number, group.label, seeds)
 

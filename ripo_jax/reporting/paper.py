@@ -4,7 +4,8 @@ import csv
 import io
 from collections.abc import Sequence
 
-from ripo_jax.reporting.benchmarks import Entry, Estimate, Highlight, Table
+from ripo_jax.reporting.benchmarks import Entry, Table
+from ripo_jax.reporting.estimates import Estimate, Highlight
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "#$%&_{}"}
@@ -33,7 +34,8 @@ def _csv(table: Table, entries: Sequence[Entry]) -> str:
         names += [f"minus_{name}" for name in names]
     stream = io.StringIO()
     writer = csv.writer(stream)
-    writer.writerow(names + [_inert(column) + end for column in table.columns for end in ("", " low", " high")])
+    scores = [_inert(column) + end for column in table.columns for end in ("", " low", " high")]
+    writer.writerow([*names, *scores, "interval_over"])
     for entry in entries:
         fields: list[str | float | None] = []
         for side in (entry.checkpoint, entry.minus):
@@ -41,7 +43,7 @@ def _csv(table: Table, entries: Sequence[Entry]) -> str:
                 fields += [_inert(side.of.label), side.kind, _steps(side), len(side.steps)]
         for estimate in entry.cells:
             fields += estimate or (None, None, None)
-        writer.writerow(fields)
+        writer.writerow([*fields, entry.over])
     return stream.getvalue()
 
 
@@ -57,20 +59,25 @@ def _latex(table: Table, entries: Sequence[Entry]) -> str:
     def name(side: Highlight) -> str:
         return f"{_escaped(side.of.label)}, {side.kind}"
 
-    def cell(estimate: Estimate | None) -> str:
+    def cell(entry: Entry, estimate: Estimate | None) -> str:
         if estimate is None:
             return "--"
-        value, low, high = (table.number(number, paired) for number in estimate)
-        return f"${value}$ {{\\scriptsize $[{low}, {high}]$}}" if paired else f"${value}$"
+        value = f"${table.number(estimate.value, paired)}$"
+        if not paired or estimate.low is None or estimate.high is None:
+            return value
+        ends = f"{table.number(estimate.low, paired)}, {table.number(estimate.high, paired)}"
+        mark = r"^\dagger" if entry.over == "problems" else ""
+        return f"{value} {{\\scriptsize $[{ends}]{mark}$}}"
 
     def line(entry: Entry) -> str:
         own = entry.checkpoint
         words = [name(own), name(entry.minus)] if entry.minus else [_escaped(own.of.label), own.kind, _steps(own)]
-        return " & ".join([*words, *map(cell, entry.cells)]) + r" \\"
+        return " & ".join([*words, *(cell(entry, estimate) for estimate in entry.cells)]) + r" \\"
 
     head = ["Method", "Minus"] if paired else ["Method", "Checkpoint", "Step"]
     lines = [
         r"% Needs \usepackage{booktabs}.",
+        *([r"% Intervals are 95%, over seeds and problems; with \dagger, over problems alone."] if paired else []),
         *(f"% {_escaped(note)}" for note in table.notes),
         r"\begin{tabular}{" + "l" * len(head) + "r" * len(table.columns) + "}",
         r"\toprule",

@@ -65,9 +65,10 @@ def paper(tmp_path_factory):
 
 def test_the_csv_holds_plain_numbers_and_no_formula(paper):
     head, *rows = csv.reader((paper / "table.csv").read_text().splitlines())
-    assert head == ["experiment", "checkpoint", "step", "seeds", f"'{SOURCE}", f"'{SOURCE} low", f"'{SOURCE} high"]
+    scores = [f"'{SOURCE}", f"'{SOURCE} low", f"'{SOURCE} high"]
+    assert head == ["experiment", "checkpoint", "step", "seeds", *scores, "interval_over"]
     expected = (("before", "0", "0.5"), ("best", "5", "0.75"), ("last", "9", "0.25"))
-    assert rows == [[f"'{METHOD}", kind, step, "1", score, score, score] for kind, step, score in expected]
+    assert rows == [[f"'{METHOD}", kind, step, "1", score, score, score, "problems"] for kind, step, score in expected]
     (row,) = csv.DictReader((paper / "differences.csv").read_text().splitlines())
     assert (row["checkpoint"], row["minus_checkpoint"], row[f"'{SOURCE}"]) == ("last", "before", "-0.25")
 
@@ -76,7 +77,7 @@ def test_the_latex_escapes_names(paper):
     lines = (paper / "table.tex").read_text().splitlines()
     assert r"Method & Checkpoint & Step & =SUM(A1) \$\textbackslash{}nope\{\$ 5\%\_\& \\" in lines
     assert r"@a\$b\$\textless{}i\textgreater{} & best & 5 & $75.0$ \\" in lines
-    assert r"$-25.0$ {\scriptsize $[-25.0, -25.0]$}" in (paper / "differences.tex").read_text()
+    assert r"$-25.0$ {\scriptsize $[-25.0, -25.0]^\dagger$}" in (paper / "differences.tex").read_text()
 
 
 def test_each_plot_is_a_pdf_and_an_svg_whose_labels_are_plain_text(paper):

@@ -145,7 +145,8 @@ def test_runs_that_were_evaluated_differently_are_neither_pooled_nor_compared_in
     assert result.columns == ["aime", "amc", "extra", "Mean"]
     assert [cell and cell.value for cell in result.results[-1].cells] == [1, 1, None, 1]
     assert [cell and cell.value for cell in result.differences[-1].cells] == [None, 0.5, None, None]
-    settings, problems, mean = result.notes
+    settings, problems, mean, seeds = result.notes
+    assert seeds.endswith("until each has 3 seeds.")
     assert "ripo (seed 0): temperature=1.0; ripo (seed 1): temperature=0.6" in settings
     assert "problems of aime differ" in problems and mean.endswith("aime, amc.")
 
