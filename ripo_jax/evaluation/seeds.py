@@ -2,8 +2,8 @@
 
 A mean score varies with the seeds that were run, and with the problems that were asked. The variance of the seeds' own
 means covers the first, and with it all noise of one seed on one problem. The variance of the problems' means has that
-noise too, so only its excess is added. Each part gets Student's t for its own degrees of freedom, since there may be only
-three seeds. docs/reports.md has the formula, and its coverage in simulation.
+noise too, so only its excess is added. Each part gets Student's t for its own degrees of freedom, since there may be
+only three seeds. docs/reports.md has the formula, and its coverage in simulation.
 """
 
 import math

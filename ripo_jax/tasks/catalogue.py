@@ -36,6 +36,8 @@ _FLASHRAG = "RUC-NLPIR/FlashRAG_datasets"
 KNOWN = {
     "arithmetic": Known(answer_format="last_number", instruction=""),
     "arithmetic_test": Known(answer_format="last_number", instruction=""),
+    "char_count": Known(instruction=""),
+    "char_count_test": Known(instruction=""),
     **dict.fromkeys(countdown.SOURCES, Known(instruction="", task="countdown")),
     "dapo_math_17k": Known(
         "BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet", answer_format="answer_line", instruction=""

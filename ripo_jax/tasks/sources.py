@@ -12,6 +12,7 @@ from ripo_jax.core.source_names import GIVEN, GYM
 from ripo_jax.storage import hub
 from ripo_jax.tasks import (
     arithmetic,
+    char_count,
     columns,
     countdown,
     files,
@@ -34,6 +35,8 @@ __all__ = ["BOX_INSTRUCTION", "GIVEN", "RowFormat", "Source", "WrongTask", "from
 _GENERATED: dict[str, Callable[[], Rows]] = {
     "arithmetic": arithmetic.train,
     "arithmetic_test": arithmetic.test,
+    "char_count": char_count.train,
+    "char_count_test": char_count.test,
     **countdown.SOURCES,
 }
 _USUAL = RowFormat()

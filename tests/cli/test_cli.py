@@ -140,7 +140,19 @@ def test_a_fault_in_an_own_objective_shows_before_weights_load(source, message, 
 
 
 @pytest.mark.parametrize(
-    "recipe", ["quickstart", "ripo_qwen", "ripo_llama", "disco_r1", "ppo_gsm8k", "ripo_code", "ripo_search", "study"]
+    "recipe",
+    [
+        "quickstart",
+        "ripo_qwen",
+        "ripo_llama",
+        "disco_r1",
+        "ppo_gsm8k",
+        "ripo_code",
+        "ripo_search",
+        "study",
+        "char_count",
+        "char_count_cpu",
+    ],
 )
 def test_every_recipe_takes_every_objective(recipe):
     assert [config_files.load(f"{recipe}:{name}", {}).objective["name"] for name in objectives.NAMES] == list(

@@ -36,7 +36,7 @@ def test_benchmarks_weigh_alike_whatever_their_sizes():
 
 
 def test_noise_counts_once():
-    """By hand: the seeds' means 3, 4, 5 have variance 1, the problems' 1, 7 have 18, and the residuals' mean square is 2."""
+    """The seeds' means 3, 4, 5 have variance 1, the problems' 1, 7 have 18, and the residuals' mean square is 2."""
     scores = np.array([[1.0, 5], [0, 8], [2, 8]])
     of_seeds, of_problems = scipy.stats.t.ppf(0.975, [2, 1]) ** 2 * [1 / 3, 18 / 2 - 2 / 6]
     assert seeds.margin([scores]) == pytest.approx((of_seeds + of_problems) ** 0.5)

@@ -53,7 +53,7 @@ def test_a_real_lead_is_found():
 
 @pytest.fixture
 def reported(tmp_path):
-    """Of `grpo` and `ripo`, with each seed's lead over a start that all share: the CSV's rows, and the page's shades."""
+    """Takes each method's leads, by seed, over a shared start. Returns the CSV's rows and the page's shades."""
 
     def make(**leads):
         start = np.linspace(0.1, 0.5, 50)

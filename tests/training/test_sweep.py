@@ -81,7 +81,7 @@ def test_a_mistake_shows_before_any_run(mistake, message, tmp_path, monkeypatch)
 
 
 def test_every_line_for_the_papers_resolves(capsys):
-    text = (needs.ROOT / "docs/sweeps.md").read_text().replace("\\\n", "")
+    text = "".join((needs.ROOT / f"docs/{page}.md").read_text() for page in ("sweeps", "recipes")).replace("\\\n", "")
     lines = re.findall(r"^python main.py sweep (.*)", text, re.MULTILINE)
     counts = [len(listed(capsys, *shlex.split(line))) for line in lines]
     assert counts == [9, 24, 8, 8, 7, 16, 2, 2, 6, 12, 1, 2, 4, 4, 4]
