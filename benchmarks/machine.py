@@ -14,16 +14,20 @@ import jax.numpy as jnp
 from benchmarks import processes, timing
 
 
-def describe(size: int) -> dict[str, Any]:
+def cpu() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return name[1] if name else platform.processor()
+
+
+def describe(size: int) -> dict[str, Any]:
     packages = {package: importlib.metadata.version(package) for package in ("jax", "jaxlib")}
     x = jax.random.normal(jax.random.key(0), (size, size))
     product = jax.jit(jnp.matmul)
     seconds = timing.in_turn({"product": lambda: product(x, x).block_until_ready()}, 20)["product"]
     return {
         "platform": jax.default_backend(),
-        "cpu": name[1] if name else platform.processor(),
+        "cpu": cpu(),
         "cores": processes.cores(),
         "versions": {"python": platform.python_version()} | packages,
         "flops": 2 * size**3 / min(seconds),

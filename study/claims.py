@@ -6,7 +6,7 @@ Runs are too short for entropy to collapse or explode as in the papers, so claim
 import math
 from typing import NamedTuple
 
-from study.effects import Measure, easy, entropy_kept, fall, gain, hard, points, points_at_64, spike
+from study.effects import Measure, entropy_kept, fall, gain, hard, hard_less_easy, points, points_at_64, reach, spike
 
 _LEVEL = (90, 110)  # percent of the first step's entropy
 _LOST = 20  # percent of the accuracy; RIPO's collapsed runs lost a third
@@ -46,7 +46,7 @@ CLAIMS: dict[str, list[Test]] = {
     ],
     "R4. Its lead grows with k": [
         Test("pass@64", points_at_64, "ripo", "ripo fixed"),
-        Test("pass@64 less accuracy", lambda run: points_at_64(run) - points(run), "ripo", "ripo fixed"),
+        Test("pass@64 less accuracy", reach, "ripo", "ripo fixed"),
     ],
     "R5. Equal δ work, and a δ_high well below δ_low collapses": [
         *(Test("Gain", gain, method) for method in ("ripo 0.02/0.02", "ripo", "ripo 0.08/0.08")),
@@ -63,7 +63,7 @@ CLAIMS: dict[str, list[Test]] = {
     ],
     "D4. DRO helps, and most on hard questions": [
         Test("Levels 3 and 4", hard, "disco", "disco mean"),
-        Test("Levels 3 and 4, less 1 and 2", lambda run: hard(run) - easy(run), "disco", "disco mean"),
+        Test("Levels 3 and 4, less 1 and 2", hard_less_easy, "disco", "disco mean"),
     ],
     "D5. Clipping the score leaves less entropy (0.2) or more (0.28), and costs accuracy": [
         _keeps_more("disco_b ratio", "disco_b clip 0.2"),
@@ -76,4 +76,5 @@ CLAIMS: dict[str, list[Test]] = {
     ],
 }
 RIVALS = ("disco", "disco_b ratio", "dapo static")  # of RIPO, beyond its paper's
+NEWER = {"ripo kl": ["ripo"], "cispo": ["grpo", "ripo"], "dppo": ["grpo", "ripo"]}
 PARENTS = {"disco graded": ["disco"], "disco radius": ["disco"], "ripo_disco": ["ripo", "disco_b ratio"]}

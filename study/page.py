@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from study import effects, plan, plots
-from study.claims import CLAIMS, PARENTS, RIVALS, Test
+from study.claims import CLAIMS, NEWER, PARENTS, RIVALS, Test
 from study.effects import Table, effect, entropy_kept, gain, points, points_at_64, spike
 from study.results import Result, accuracy
 
@@ -47,13 +47,13 @@ def complete(results: Sequence[Result], stage: str, seeds: range) -> Table:
 
 def tables(results: Sequence[Result]) -> dict[str, str]:
     table = complete(results, "reported", plan.SEEDS)
-    compared = {"ripo": RIVALS} | PARENTS | {name: plan.REAL for name in table if ":" in name}
+    compared = {"ripo": RIVALS} | NEWER | PARENTS | {name: plan.REAL for name in table if ":" in name}
     warning = ""
     for key, words in _WARNINGS.items():
         if names := {_name(run["method"]) for run in results if run.get(key) and run["stage"] != "tuning"}:
             warning += f"\n\n{words}: {', '.join(sorted(names))}."
     return {
-        "claims": _markdown(
+        "claims": markdown(
             ["Claim", "Measure", "Claimed", "Found", "Verdict"], [_claim(table, name) for name in CLAIMS]
         ),
         "pairs": _pairs(table, [(name, other) for name, others in compared.items() for other in others]),
@@ -90,7 +90,7 @@ def _pairs(table: Table, pairs: Sequence[tuple[str, str]]) -> str:
         return [*map(str, found), "yes" if alike else "no", words[effects.verdict(found[0], above=0)]]
 
     rows = [[f"{_name(method)} − {_name(other)}", *cells(method, other)] for method, other in pairs]
-    return _markdown(["Difference", *_COMPARED, "Same rate and δ", "In accuracy, the first is"], rows)
+    return markdown(["Difference", *_COMPARED, "Same rate and δ", "In accuracy, the first is"], rows)
 
 
 def _methods(table: Table) -> str:
@@ -105,7 +105,7 @@ def _methods(table: Table) -> str:
         ]
 
     head = ["Method", "Rate; δ or weight", "Accuracy", "By level", "Gain", "pass@64", "Entropy kept", "Spike", "Held"]
-    return _markdown(head, [row(name) for name in table])
+    return markdown(head, [row(name) for name in table])
 
 
 def _held(runs: Sequence[Result]) -> str:
@@ -136,13 +136,13 @@ def _real(table: Table) -> str:
         kept = effect(table, entropy_kept, name).mean
         return [_name(name), seeds, f"{effect(table, gain, name).mean:.1f}", lead, f"{kept:.1f}"]
 
-    return _markdown(["Method", "Accuracy by seed", "Gain", "Less `grpo`'s", "Entropy kept"], list(map(row, plan.REAL)))
+    return markdown(["Method", "Accuracy by seed", "Gain", "Less `grpo`'s", "Entropy kept"], list(map(row, plan.REAL)))
 
 
 def _name(method: str) -> str:
     return "`" + re.sub(r"[`|\n]", " ", method) + "`"
 
 
-def _markdown(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def markdown(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(cells)} |" for cells in (head, *rows)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])

@@ -14,7 +14,7 @@ from study.effects import Table
 from study.results import Result, accuracy
 
 Curve = Callable[[Result], Mapping[float, float]]
-_STYLE: dict[str, object] = {
+STYLE: dict[str, object] = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -26,6 +26,7 @@ _STYLE: dict[str, object] = {
 _OBJECTIVES = {
     "RIPO and its baselines": ("ripo", "grpo", "dapo", "gspo", "gmpo", "dcpo", "gppo", "clip_cov"),
     "DisCO and its baselines": ("disco", "grpo", "dapo static", "disco_b", "grpo_er", "dr_grpo", "trpa", "gpg"),
+    "Newer objectives": ("ripo", "grpo", "ripo kl", "cispo", "dppo", "sapo", "rloo"),
     "Extensions and their parents": ("ripo", "disco", "ripo_disco", "disco graded", "disco radius", "disco_b ratio"),
 }
 _ABLATIONS = {
@@ -63,7 +64,7 @@ def draw(table: Table, folder: Path) -> dict[str, str]:
         rows = {title: found for title, names in groups.items() if (found := [x for x in names if x in table])}
         if rows:
             folder.mkdir(parents=True, exist_ok=True)
-            with matplotlib.style.context(["default", _STYLE]):
+            with matplotlib.style.context(["default", STYLE]):
                 _figure(table, rows).savefig(folder / f"{kind}.svg", metadata={"Date": None})
             files[f"{kind}.svg"] = f"Accuracy, entropy and pass@k of the {kind}"
     return files

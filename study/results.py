@@ -9,6 +9,7 @@ from etils import epath
 
 from ripo_jax import storage
 from ripo_jax.core.errors import UserError
+from ripo_jax.evaluation import tables
 from ripo_jax.storage import records
 
 Result = dict[str, Any]
@@ -24,7 +25,9 @@ def summary(run: epath.Path, curves: bool) -> Result:
     last = [row for row in evaluations if (row["step"], row["samples"]) == (steps, widest)]
     found = {"steps": steps, "pass_at": {k: [row["pass_at"][k] for row in last] for k in last[0]["pass_at"]}}
     if not curves:
-        return _rounded(found)
+        return rounded(found)
+    if all(map(tables.is_accuracy, last)):  # the number of right samples, by source and problem
+        found["right"] = [[round(score * widest) for score in row["scores"]] for row in last]
     during = [row for row in evaluations if row["samples"] == evaluations[0]["samples"]]
     norms = [update["grad_norm"] for row in metrics for update in row["updates"] if update["grad_norm"]]
     found["accuracy"] = {
@@ -42,7 +45,7 @@ def summary(run: epath.Path, curves: bool) -> Result:
     for name in ("kl", "hinge_active", "effective_negatives", "sampling_rounds"):
         if values := [row[name] for row in metrics if isinstance(row.get(name), int | float)]:
             found[name] = statistics.fmean(values)
-    return _rounded(found)
+    return rounded(found)
 
 
 def accuracy(result: Result, k: int = 1, levels: slice = slice(None)) -> float:
@@ -63,9 +66,9 @@ def append(file: Path, result: Result) -> None:
     storage.append(storage.path(file), records.as_lines([{"format_version": FORMAT_VERSION, **result}]).encode())
 
 
-def _rounded(value: Any) -> Any:
+def rounded(value: Any, digits: int = 4) -> Any:
     if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
+        return {key: rounded(item, digits) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_rounded, value))
-    return float(f"{value:.4g}") if isinstance(value, float) else value
+        return [rounded(item, digits) for item in value]
+    return float(f"{value:.{digits}g}") if isinstance(value, float) else value

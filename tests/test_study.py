@@ -64,6 +64,7 @@ def played(methods, score):
         ("grpo", 8e-5, [3e-4, 1.5e-4, 7.5e-5, 3.75e-5, 1.06e-4], 7.5e-5),
         ("grpo", 4e-6, [3e-4, 7.5e-5, 1.87e-5, 3.74e-5, 9.35e-6], 9.35e-6),
         ("grpo", 4e-4, [3e-4, 1.5e-4, 6e-4, 4.24e-4, 3.57e-4], 4.24e-4),
+        ("ripo kl", 1, [3e-4, 1.5e-4, 6e-4, 1.2e-3, 2.4e-3], 2.4e-3),
         ("disco", 1, [3e-4, 3e-4, 3e-4, 1.5e-4, 6e-4], 6e-4),
     ],
 )
@@ -130,16 +131,41 @@ def test_every_method_gets_the_same_budget_away_from_what_is_reported():
     assert plan.Trial("tuning", "grpo", 100, plan.METHODS["grpo"]).job.config.task.eval == "countdown_tune"
     table = page.complete(rows, "reported", plan.SEEDS)
     named = {name for tests in claims.CLAIMS.values() for test in tests for name in (test.method, test.less) if name}
-    assert len(table) == 24 + 7 + 1 + 1 + 3 + 2 and named <= set(table)
+    assert len(table) == 25 + 7 + 1 + 1 + 3 + 2 and named <= set(table)
 
 
 def test_an_effect_is_a_paired_t_interval():
     ours, theirs = np.random.default_rng(0).uniform(0.2, 0.4, (2, 5))
     table = {name: {i: {"pass_at": {"1": [x]}} for i, x in enumerate(xs)} for name, xs in (("a", ours), ("b", theirs))}
     expected = scipy.stats.ttest_rel(100 * ours, 100 * theirs).confidence_interval()
-    assert effects.effect(table, effects.points, "a", "b")[1:] == pytest.approx(tuple(expected))
+    assert effects.effect(table, effects.points, "a", "b")[1:3] == pytest.approx(tuple(expected))
     relative = effects.effect(table, effects.points, "a", "b", relative=True)
     assert relative.mean == pytest.approx(np.mean(100 * (ours - theirs) / ours.mean()))
+
+
+@pytest.mark.parametrize("name", ["points", "points_at_64", "reach", "hard", "hard_less_easy"])
+def test_a_difference_covers_the_problems_where_runs_have_scores_for_them(name):
+    """All seeds agree, so the interval is that of a mean of four levels' means, by Welch and Satterthwaite."""
+    measure = getattr(effects, name)
+    rng = np.random.default_rng(0)
+    ours, theirs = rng.integers(0, 65, (2, 4, 10)) * rng.integers(0, 2, (2, 4, 10))
+
+    def run(right):
+        return {"pass_at": {"1": right.mean(1) / 64, "64": (right > 0).mean(1)}, "right": right.tolist()}
+
+    def alone(right, level, problem):
+        kept = np.zeros((4, 1), int)
+        kept[level] = right[level, problem]
+        return measure(run(kept))
+
+    parts = np.array([[alone(ours, i, j) - alone(theirs, i, j) for j in range(10)] for i in range(4)])
+    variances = parts.var(axis=1, ddof=1) / 10
+    half = scipy.stats.t.ppf(0.975, 9 * variances.sum() ** 2 / (variances**2).sum()) * variances.sum() ** 0.5
+    table = {"a": {seed: run(ours) for seed in range(3)}, "b": {seed: run(theirs) for seed in range(3)}}
+    found = effects.effect(table, measure, "a", "b")
+    assert found[:3] == pytest.approx(parts.mean(axis=1).sum() + np.array([0, -half, half]))
+    del table["b"][1]["right"]
+    assert "†" not in str(found) and str(effects.effect(table, measure, "a", "b")).endswith("†")
 
 
 @pytest.mark.parametrize(
@@ -176,7 +202,7 @@ def test_a_summary_of_a_run(tmp_path):
     decades = {"tokens_by_decade": [0.9, 0.1, 0], "clipped_low_by_decade": [0, 0.5, None]}
     metrics = [row | decades | {"clipped_high_by_decade": [0.1, 0.1, None]} for row in metrics]
     evaluations = [
-        {"step": step, "samples": samples, "pass_at": {"1": x, str(samples): 2 * x}}
+        {"step": step, "samples": samples, "pass_at": {"1": x, str(samples): 2 * x}, "avg": x, "scores": [0.25, x]}
         for step, samples, scores in ((0, 4, (0.1, 0.2)), (3, 4, (0.3, 0.4)), (3, 64, (0.35, 0.45)))
         for x in scores
     ]
@@ -186,6 +212,7 @@ def test_a_summary_of_a_run(tmp_path):
         **{"steps": 3, "pass_at": {"1": [0.35, 0.45], "64": [0.7, 0.9]}, "accuracy": {"0": 0.15, "3": 0.35}},
         **{
             "entropy": [1, 0.5, 0.125],
+            "right": [[16, 22], [16, 29]],
             "spike": 4,
             "skipped_updates": 5,
             "kl": 3.667,
@@ -197,7 +224,7 @@ def test_a_summary_of_a_run(tmp_path):
 
 def test_the_results_are_those_of_the_plan_and_the_page_shows_them():
     known = results.read(needs.ROOT / "study/results.jsonl")
-    methods = [name for name in plan.METHODS if name not in ("cispo", "sapo", "dppo", "rloo")]  # not run yet
+    methods = [name for name in plan.METHODS if name not in ("sapo", "rloo")]  # not run yet
     planned = {trial.key: trial for trial in (*plan.trials(methods, known), *plan.real_trials())}
     assert {key for key, row in known.items() if ":" not in row["method"]} == set(planned)
     assert all(known[key].get("failed") or known[key]["steps"] == one.job.config.steps for key, one in planned.items())
