@@ -5,11 +5,13 @@ import json
 import sys
 import time
 from typing import Any
+from unittest import mock
 
 from benchmarks import turns
 from ripo_jax import Trainer, config_files
 from ripo_jax.core.episodes import Group
 from ripo_jax.core.problem import Problem
+from ripo_jax.objectives import divergences
 from study.peer.reward import ends_in
 
 
@@ -32,6 +34,8 @@ def _step(groups: list[Group], metrics: dict[str, Any]) -> turns.Step:
 
 
 def main(job: dict[str, Any]) -> None:
+    if not job.get("capped_kl", True):
+        mock.patch.object(divergences, "capped_k3", divergences.k3).start()
     with Trainer(config_files.load("quickstart", job["settings"]), reward=reward) as trainer:
         _ = trainer.state  # loading the weights is no part of a step
         while True:

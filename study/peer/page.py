@@ -21,7 +21,7 @@ _SIDES = {"ours": "ripo_jax", "trl": "TRL"}
 
 def write(results: Mapping[str, Result], page: Path) -> None:
     parts = tables(results)
-    if races := _part(results, "race"):
+    if races := _races(results):
         folder = page.with_suffix("")
         folder.mkdir(parents=True, exist_ok=True)
         with matplotlib.style.context(["default", plots.STYLE]):
@@ -31,14 +31,14 @@ def write(results: Mapping[str, Result], page: Path) -> None:
 
 
 def tables(results: Mapping[str, Result]) -> dict[str, str]:
-    found = {"same tokens": _same_tokens(_part(results, "same_tokens"))}
-    if len(races := _part(results, "race")) >= seeds.FEWEST_SEEDS:
+    found = {"same tokens": _same_tokens([results[name] for name in same_tokens.CASES if name in results])}
+    if len(races := _races(results)) >= seeds.FEWEST_SEEDS:
         found["race"] = _race(races)
     return found
 
 
-def _part(results: Mapping[str, Result], part: str) -> list[Result]:
-    return [result for result in results.values() if result["part"] == part]
+def _races(results: Mapping[str, Result]) -> list[Result]:
+    return [result for result in results.values() if result["part"] == "race"]
 
 
 def _same_tokens(results: Sequence[Result]) -> str:

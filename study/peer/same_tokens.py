@@ -29,6 +29,7 @@ class Case(NamedTuple):
     ours: Settings
     trl: Settings
     whole_gradient: bool = True  # whether TRL's model is made to train the pad token's embedding, as ours does
+    capped_kl: bool = True  # whether ours keeps its cap on a token's KL term, which TRL lacks
     is_same: bool = True  # false for a control, in which the two are known to differ
 
 
@@ -41,21 +42,23 @@ _TRL_EPS = {"objective.std_eps": 1e-4}  # which TRL adds to a group's deviation
 _GRPO = {"objective.name": "grpo", **_TRL_EPS}
 _DAPO = {**_GRPO, "objective.agg": "token_mean", "objective.eps_high": 0.28, "objective.kl_coef": 0.04}
 _TRL_DAPO = {"loss_type": "dapo", "epsilon_high": 0.28, "beta": 0.04}
+_TRL_PLAIN_DAPO = {**_TRL_DAPO, "loss_type": "bnpo", "use_bias_correction_kl": False}
 CASES = {
     "GRPO": Case(_GRPO, {"loss_type": "grpo"}),
-    "DAPO's loss, with a KL term": Case(_DAPO, {**_TRL_DAPO, "loss_type": "bnpo", "use_bias_correction_kl": False}),
+    "DAPO's loss, with a KL term": Case(_DAPO, _TRL_PLAIN_DAPO, capped_kl=False),
     "Dr. GRPO, at temperature 0.7": Case(
         {"objective.name": "dr_grpo", "rollout.temperature": 0.7}, {"loss_type": "dr_grpo", "scale_rewards": "none"}
     ),
     "Control: GRPO, with transformers' pad token": Case(
         _GRPO, {"loss_type": "grpo"}, whole_gradient=False, is_same=False
     ),
-    "Control: DAPO's loss, with TRL's own divisor and KL": Case(_DAPO, _TRL_DAPO, is_same=False),
+    "Control: DAPO's loss, with our cap on the KL term": Case(_DAPO, _TRL_PLAIN_DAPO, is_same=False),
+    "Control: the same, with TRL's own divisor and KL": Case(_DAPO, _TRL_DAPO, is_same=False),
 }
 
 
 def missing(known: Container[str]) -> Iterator[tuple[str, Result]]:
-    """Runs the cases whose names are not known. Those with the same keys of ours share our run."""
+    """Runs the cases whose names are not known. Those that differ only on TRL's side share our run."""
     todo = {name: case for name, case in CASES.items() if name not in known}
     if not todo:
         return
@@ -66,9 +69,9 @@ def missing(known: Container[str]) -> Iterator[tuple[str, Result]]:
         runs: dict[str, _Run] = {}
         for number, (name, case) in enumerate(todo.items()):
             settings = {**case.ours, "train.weight_decay": 0}  # TRL spares the norms, and we do not
-            if (key := repr(settings)) not in runs:
+            if (key := repr((settings, case.capped_kl))) not in runs:
                 exports = folder / f"ours-{number}"
-                runs[key] = _taken(trainers.ours(settings, exports, [STEPS]), exports)
+                runs[key] = _taken(trainers.ours(settings, exports, [STEPS], capped_kl=case.capped_kl), exports)
             exports = folder / f"trl-{number}"
             replay = {"replay": runs[key].steps, "whole_gradient": case.whole_gradient}
             theirs = _taken(trainers.trl(settings, case.trl, exports, [STEPS], **replay), exports)

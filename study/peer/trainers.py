@@ -12,10 +12,10 @@ from ripo_jax.config import Config
 Settings = Mapping[str, Any]
 
 
-def ours(settings: Settings, exports: Path, export_after: Sequence[int]) -> processes.Steps:
+def ours(settings: Settings, exports: Path, export_after: Sequence[int], **more: Any) -> processes.Steps:
     """`settings` change the quickstart. The model after step N of `export_after` goes to `exports/N`."""
     job = {"settings": {**settings, "eval.every": 0}, "exports": str(exports), "export_after": export_after}
-    return processes.steps([sys.executable, "-m", "study.peer.our_side"], job)
+    return processes.steps([sys.executable, "-m", "study.peer.our_side"], job | more)
 
 
 def trl(settings: Settings, loss: Settings, exports: Path, export_after: Sequence[int], **more: Any) -> processes.Steps:
