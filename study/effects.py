@@ -67,6 +67,7 @@ _BY_PROBLEM: dict[Measure, Callable[[np.ndarray], np.ndarray]] = {
     points_at_64: lambda share: 100.0 * (share > 0),
     reach: lambda share: 100 * ((share > 0) - share),
     hard: lambda share: 100 * share[..., 2:, :],
+    # Twice, since each half of the levels is only half of the mean.
     hard_less_easy: lambda share: 200 * share * np.array([[-1], [-1], [1], [1]]),
 }
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 FEWEST_SEEDS = 3
 
@@ -50,9 +50,10 @@ def _margin(sides: Sequence[Scores]) -> float:
             of_problems.append((_variance_of_mean(means) / len(benchmarks) ** 2, len(means) - 1))
             noise += sum(map(_noise_in_mean, parts)) / len(benchmarks) ** 2
 
-    seeds = sum(variance for variance, _ in of_seeds)
-    problems = max(sum(variance for variance, _ in of_problems) - noise, 0.0)
-    return math.sqrt(_t(of_seeds) ** 2 * seeds + _t(of_problems) ** 2 * problems)
+    seeds = _t(of_seeds) ** 2 * sum(variance for variance, _ in of_seeds)
+    seeds = max(seeds, ndtri(0.975) ** 2 * noise)  # a few seeds' means may tie by chance, and so hide the noise
+    problems = _t(of_problems) ** 2 * max(sum(variance for variance, _ in of_problems) - noise, 0.0)
+    return math.sqrt(seeds + problems)
 
 
 def _variance_of_mean(values: np.ndarray) -> float:
@@ -77,8 +78,16 @@ def _t(parts: Sequence[tuple[float, int]]) -> float:
 
 
 def _filled(scores: np.ndarray) -> np.ndarray:
-    """A seed that lacks a problem's score gets the mean of the others'."""
-    return np.where(np.isnan(scores), np.ma.masked_invalid(scores).mean(axis=0).filled(np.nan), scores)
+    """A gap gets what the problem's and the seed's other scores predict. The problem's alone would make seeds alike."""
+    missing = np.isnan(scores)
+    if not missing.any():
+        return scores
+    known = np.ma.masked_array(scores, missing)
+    of_seed = np.zeros((len(scores), 1))
+    for _ in range(20):  # least squares, by turns
+        of_problem = (known - of_seed).mean(axis=0)
+        of_seed = (known - of_problem).mean(axis=1, keepdims=True).filled(0)
+    return np.where(missing, of_seed + of_problem.filled(np.nan), scores)
 
 
 def _on_common_problems(parts: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -27,8 +27,10 @@ class Entry:
         return estimates.over(self.checkpoint, self.minus) if self.minus else estimates.over(self.checkpoint)
 
     def verdict(self, cell: Estimate) -> Literal["up", "down", ""]:
-        """The sign of a lead that neither the seeds nor the problems explain."""
+        """The sign of a lead that neither the seeds, nor the problems, nor the choice of a checkpoint explain."""
         if not self.minus or self.over != "seeds and problems" or cell.low is None or cell.high is None:
+            return ""
+        if self.checkpoint.chosen_among != self.minus.chosen_among:
             return ""
         return "up" if cell.low > 0 else "down" if cell.high < 0 else ""
 

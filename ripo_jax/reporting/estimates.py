@@ -41,6 +41,13 @@ class Highlight:
         return self.kind != "before"
 
     @property
+    def chosen_among(self) -> set[int]:
+        """Of how many checkpoints a seed's is the best. The more there are, the more luck flatters it."""
+        if self.kind != "best":
+            return {1}
+        return {len(self.of.seeds[seed].keys() - {0}) for seed in self.seeds}
+
+    @property
     def distinct_steps(self) -> list[int]:
         """Each seed's step, or the one that they share."""
         return self.steps if len(set(self.steps)) > 1 else self.steps[:1]
@@ -109,7 +116,9 @@ def difference(a: Highlight, b: Highlight, sources: Sequence[str]) -> Estimate |
     paired = sorted(a.seeds) == sorted(b.seeds)
 
     def arrays(side: Highlight) -> list[np.ndarray]:
-        return [side.by_seed(source) if paired or side.is_trained else side.scores(source)[None] for source in sources]
+        if paired or side.is_trained:
+            return [side.by_seed(source) for source in sources]
+        return [side.scores(source)[None] for source in sources]  # one fixed model, however often it was evaluated
 
     margin = seeds.margin_of_difference(arrays(a), arrays(b), paired)
     return Estimate(value, value - margin, value + margin)

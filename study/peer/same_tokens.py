@@ -28,7 +28,7 @@ class Case(NamedTuple):
 
     ours: Settings
     trl: Settings
-    whole_gradient: bool = True  # whether TRL's model is made to train the pad token's embedding, as ours does
+    trains_pad: bool = True  # whether TRL's model is made to train the pad token's embedding, as ours does
     capped_kl: bool = True  # whether ours keeps its cap on a token's KL term, which TRL lacks
     is_same: bool = True  # false for a control, in which the two are known to differ
 
@@ -50,10 +50,13 @@ CASES = {
         {"objective.name": "dr_grpo", "rollout.temperature": 0.7}, {"loss_type": "dr_grpo", "scale_rewards": "none"}
     ),
     "Control: GRPO, with transformers' pad token": Case(
-        _GRPO, {"loss_type": "grpo"}, whole_gradient=False, is_same=False
+        _GRPO, {"loss_type": "grpo"}, trains_pad=False, is_same=False
     ),
     "Control: DAPO's loss, with our cap on the KL term": Case(_DAPO, _TRL_PLAIN_DAPO, is_same=False),
-    "Control: the same, with TRL's own divisor and KL": Case(_DAPO, _TRL_DAPO, is_same=False),
+    "Control: DAPO's loss, with our cap and TRL's own divisor and KL": Case(_DAPO, _TRL_DAPO, is_same=False),
+    "Control: DAPO's loss, with an upper bound of 0.2 in TRL": Case(
+        _DAPO, {**_TRL_PLAIN_DAPO, "epsilon_high": 0.2}, capped_kl=False, is_same=False
+    ),
 }
 
 
@@ -73,7 +76,7 @@ def missing(known: Container[str]) -> Iterator[tuple[str, Result]]:
                 exports = folder / f"ours-{number}"
                 runs[key] = _taken(trainers.ours(settings, exports, [STEPS], capped_kl=case.capped_kl), exports)
             exports = folder / f"trl-{number}"
-            replay = {"replay": runs[key].steps, "whole_gradient": case.whole_gradient}
+            replay = {"replay": runs[key].steps, "trains_pad": case.trains_pad}
             theirs = _taken(trainers.trl(settings, case.trl, exports, [STEPS], **replay), exports)
             yield name, _compared(folder / "start", runs[key], theirs)
 

@@ -103,7 +103,7 @@ def main(job: dict[str, Any]) -> None:
         sys.exit("TRL's prompts do not have the same tokens as ours.")
     if replayed:  # TRL deals a generation's answers out to its updates at random, where ours take whole groups in order
         mock.patch("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda generation: generation).start()
-    if job.get("whole_gradient"):  # transformers gives the pad token's embedding none, though it ends SmolLM2's turns
+    if job.get("trains_pad"):  # transformers gives the pad token's embedding none, though it ends SmolLM2's turns
         steps.trainer.model.get_input_embeddings().padding_idx = None
     steps.trainer.train()
 

@@ -44,7 +44,8 @@ def test_noise_counts_once():
 
 def test_a_problem_without_a_score_is_left_out_and_one_seeds_gap_is_filled():
     a, b = np.random.default_rng(0).normal(size=(2, 3, 9))
-    a[0, 1] = a[1:, 1].mean()
+    a[0, 1] = a[1:, 1].mean() + a[0, 2:].mean() - a[1:, 2:].mean()  # Yates's value for a missing plot
+    a[:, 0] = np.nan
     expected = seeds.margin_of_difference([a[:, 1:]], [b[:, 1:]], paired=False)
     a[0, 1] = b[:, 0] = np.nan
     assert seeds.margin_of_difference([a], [b], paired=False) == pytest.approx(expected)
@@ -53,3 +54,15 @@ def test_a_problem_without_a_score_is_left_out_and_one_seeds_gap_is_filled():
 def test_one_problem_or_equal_scores_give_a_finite_margin():
     assert seeds.margin([np.array([[0.0], [1], [1]])]) == half(scipy.stats.ttest_1samp([0, 1, 1], 0))
     assert seeds.margin([np.zeros((3, 4))]) == 0
+
+
+def test_gaps_do_not_make_unlike_seeds_look_alike():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(3, 1)) + rng.normal(size=40) / 10
+    gaps = np.arange(40) % 4 == np.arange(3)[:, None]
+    assert seeds.margin([np.where(gaps, np.nan, scores)]) == pytest.approx(seeds.margin([scores]))
+
+
+def test_seeds_that_tie_by_chance_keep_their_noise():
+    """Each solves another problem of 30. The residuals' squares sum to 2, over 2 · 29 degrees of freedom."""
+    assert seeds.margin([np.eye(3, 30)]) == pytest.approx(1.959964 * (2 / 58 / 90) ** 0.5)

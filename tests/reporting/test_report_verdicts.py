@@ -87,3 +87,13 @@ def test_seeds_are_paired_by_number_and_not_by_order(reported):
     (*_, last), _ = reported(grpo={0: 0.1, 1: 0.3, 2: 0.5}, ripo={2: 0.47, 0: 0.08, 1: 0.29})
     half = 4.3027 * 0.01 / 3**0.5  # the differences are −0.02, −0.01 and −0.03
     assert [float(last[f"aime {end}"]) for end in ("low", "high")] == pytest.approx([-0.02 - half, -0.02 + half], 1e-3)
+
+
+@pytest.mark.parametrize(("baseline_steps", "verdicts"), [((0,), ["", "up"]), ((5,), ["", "up"]), ((5, 9), ["up"] * 2)])
+def test_a_best_checkpoint_is_shaded_only_against_the_best_of_as_many(baseline_steps, verdicts):
+    def group(steps, lead):
+        lines = {step: {"aime": evaluation(step, (np.linspace(0.1, 0.5, 50) + lead).tolist())} for step in steps}
+        return estimates.Evaluated(0, "", {}, {"aime": "same"}, dict.fromkeys(range(3), lines))
+
+    best, last = benchmarks.table([group(baseline_steps, 0), group((5, 9), 0.3)]).differences
+    assert [entry.verdict(entry.cells[0]) for entry in (best, last)] == verdicts
