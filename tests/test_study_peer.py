@@ -31,7 +31,8 @@ def test_the_reward(text, reward):
 
 def test_the_page_shows_every_stored_comparison():
     known = results.read(needs.ROOT / "study/peer/results.jsonl")
-    assert set(known) == {*same_tokens.CASES, *(f"seed {seed}" for seed in race.SEEDS)}
+    races = {f"seed {seed}{control}" for seed in race.SEEDS for control in ("", ", whole groups")}
+    assert set(known) == {*same_tokens.CASES, *races}
     assert all(same_tokens.agrees(known[name]) == case.is_same for name, case in same_tokens.CASES.items())
     text = (needs.ROOT / "docs/study.md").read_text()
     assert study_page.filled(text, page.tables(known)) == text

@@ -10,13 +10,13 @@ from ripo_jax.core.errors import UserError
 from study import results
 from study.peer import page, race, same_tokens
 
-PARTS = {"same_tokens": same_tokens.missing, "race": race.missing}
+PARTS = {"same_tokens": same_tokens.missing, "race": race.missing, "race_control": race.missing_controls}
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m study.peer", description=__doc__)
     add = parser.add_argument
-    add("--only", choices=PARTS, help="one of the two comparisons")
+    add("--only", choices=PARTS, help="one part alone")
     add("--results", type=Path, default=Path("study/peer/results.jsonl"), help="by default %(default)s")
     add("--page", type=Path, default=Path("docs/study.md"), help="by default %(default)s")
     given = parser.parse_args(argv)

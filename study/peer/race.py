@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 import tempfile
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 import ripo_jax
@@ -16,6 +16,7 @@ from study.results import Result
 
 SEEDS = range(3)
 EVALUATED = (2, 4, 8, 12)  # the last is the quickstart's own
+EVALUATED_IN_CONTROL = (2, 4, 8)
 _CASE = CASES["GRPO"]
 
 
@@ -24,6 +25,23 @@ def missing(known: Container[str]) -> Iterator[tuple[str, Result]]:
     for seed in SEEDS:
         if (name := f"seed {seed}") not in known:
             yield name, _run(seed)
+
+
+def missing_controls(known: Container[str]) -> Iterator[tuple[str, Result]]:
+    """The same for TRL alone, with whole groups in each update as ours has. It is not timed."""
+    for seed in SEEDS:
+        if (name := f"seed {seed}, whole groups") not in known:
+            yield name, _control(seed)
+
+
+def _control(seed: int) -> Result:
+    settings = {**_CASE.ours, "seed": seed}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        steps = trainers.trl(settings, _CASE.trl, folder, EVALUATED_IN_CONTROL, whole_groups=True)
+        with contextlib.closing(steps):
+            rewards = [statistics.fmean(next(steps)["rewards"]) for _ in range(EVALUATED_IN_CONTROL[-1])]
+        return {"seed": seed, "reward": rewards, "scores": _scores_by_step(seed, folder, EVALUATED_IN_CONTROL)}
 
 
 def _run(seed: int) -> Result:
@@ -40,10 +58,7 @@ def _run(seed: int) -> Result:
         before = _scores({"seed": seed}, folder / "before")
         found: Result = {"seed": seed, "cpu": machine.cpu(), "cores": processes.cores(), "versions": {}}
         for side in sides:
-            scores = {"0": before}
-            for step in EVALUATED:
-                model = {"seed": seed, "model.path": str(folder / side / str(step))}
-                scores[str(step)] = _scores(model, folder / f"{side}-{step}")
+            scores = {"0": before} | _scores_by_step(seed, folder / side, EVALUATED)
             found[side] = _course([steps[side] for steps in rounds]) | {"scores": scores}
             found["versions"] |= rounds[0][side]["versions"]
     return found
@@ -55,6 +70,13 @@ def _course(steps: list[Step]) -> Result:
         "seconds_compiling": [step.get("seconds_compiling", 0.0) for step in steps],
         "reward": [statistics.fmean(step["rewards"]) for step in steps],
         "length": [statistics.fmean(map(len, step["logp"])) for step in steps],
+    }
+
+
+def _scores_by_step(seed: int, exports: Path, steps: Sequence[int]) -> dict[str, list[float]]:
+    return {
+        step: _scores({"seed": seed, "model.path": str(exports / step)}, exports / f"evaluation-{step}")
+        for step in map(str, steps)
     }
 
 

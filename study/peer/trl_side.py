@@ -101,7 +101,7 @@ def main(job: dict[str, Any]) -> None:
     steps.trainer = Recorded(job["model"], steps.reward, settings, problems, callbacks=[steps], rollout_func=replayed)
     if steps.trainer.processing_class(job["prompts"])["input_ids"] != job["prompt_ids"]:
         sys.exit("TRL's prompts do not have the same tokens as ours.")
-    if replayed:  # TRL deals a generation's answers out to its updates at random, where ours take whole groups in order
+    if replayed or job.get("whole_groups"):  # TRL deals a generation's answers out to its updates at random
         mock.patch("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda generation: generation).start()
     if job.get("trains_pad"):  # transformers gives the pad token's embedding none, though it ends SmolLM2's turns
         steps.trainer.model.get_input_embeddings().padding_idx = None

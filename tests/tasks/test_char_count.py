@@ -7,6 +7,7 @@ import pytest
 import scipy.stats
 
 from ripo_jax import config_files
+from ripo_jax.rewards import maths
 from ripo_jax.tasks import char_count, mixture, sources
 
 
@@ -45,3 +46,10 @@ def test_the_recipe_takes_verls_steps_and_a_last_partial_one(objective, steps, u
     assert mixture.steps_for(config.epochs, 9000, config.rollout.prompts) == steps
     assert config.rollout.prompts // config.train.minibatch_prompts == updates
     assert config_files.load(f"char_count_cpu:{objective}").epochs is None
+
+
+def test_the_reward_takes_a_demonstration_and_not_one_that_miscounts():
+    problems = sources.load("char_count_test").problems[:50]
+    for problem, (_, _, row) in zip(problems, parsed(char_count.test()), strict=False):
+        miscounted = row["completion"].replace(f"{{{row['answer']}}}", f"{{{row['answer'] + 1}}}")
+        assert (maths.grade(row["completion"], problem), maths.grade(miscounted, problem)) == (1, 0)
