@@ -51,7 +51,8 @@ def _margin(sides: Sequence[Scores]) -> float:
             noise += sum(map(_noise_in_mean, parts)) / len(benchmarks) ** 2
 
     seeds = _t(of_seeds) ** 2 * sum(variance for variance, _ in of_seeds)
-    seeds = max(seeds, ndtri(0.975) ** 2 * noise)  # a few seeds' means may tie by chance, and so hide the noise
+    if seeds < 1e-12 * noise:  # the seeds' means tie but for rounding, as counts may by chance, and hide the noise
+        seeds = ndtri(0.975) ** 2 * noise
     problems = _t(of_problems) ** 2 * max(sum(variance for variance, _ in of_problems) - noise, 0.0)
     return math.sqrt(seeds + problems)
 

@@ -49,9 +49,7 @@ CASES = {
     "Dr. GRPO, at temperature 0.7": Case(
         {"objective.name": "dr_grpo", "rollout.temperature": 0.7}, {"loss_type": "dr_grpo", "scale_rewards": "none"}
     ),
-    "Control: GRPO, with transformers' pad token": Case(
-        _GRPO, {"loss_type": "grpo"}, trains_pad=False, is_same=False
-    ),
+    "Control: GRPO, with transformers' pad token": Case(_GRPO, {"loss_type": "grpo"}, trains_pad=False, is_same=False),
     "Control: DAPO's loss, with our cap on the KL term": Case(_DAPO, _TRL_PLAIN_DAPO, is_same=False),
     "Control: DAPO's loss, with our cap and TRL's own divisor and KL": Case(_DAPO, _TRL_DAPO, is_same=False),
     "Control: DAPO's loss, with an upper bound of 0.2 in TRL": Case(

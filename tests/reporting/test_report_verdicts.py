@@ -15,6 +15,7 @@ WORLDS = {
     "alike seeds": (200, 4, 0, 0),
     "unlike seeds": (200, 4, 0.3, 0),
     "few problems": (30, 8, 0.3, 0),
+    "frequent ties": (30, 1, 0, 0),
     "other strengths": (200, 4, 0.1, 0.7),
 }
 
