@@ -54,9 +54,9 @@ class Steps(transformers.TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._start = time.perf_counter()
 
-    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+    def on_log(self, *_: Any, **event: Any) -> None:
         """TRL logs after each update."""
-        self._updates.append(logs)
+        self._updates.append(event["logs"])
         if len(self._updates) < self._job["updates"]:
             return
         seconds = time.perf_counter() - self._start
