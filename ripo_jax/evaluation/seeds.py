@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import stdtrit
 
 FEWEST_SEEDS = 3
 
@@ -51,8 +51,9 @@ def _margin(sides: Sequence[Scores]) -> float:
             noise += sum(map(_noise_in_mean, parts)) / len(benchmarks) ** 2
 
     seeds = _t(of_seeds) ** 2 * sum(variance for variance, _ in of_seeds)
-    if seeds < 1e-12 * noise:  # the seeds' means tie but for rounding, as counts may by chance, and hide the noise
-        seeds = ndtri(0.975) ** 2 * noise
+    # A few seeds' means may tie by chance, and so hide the noise. Student's t allows for that on average, so a floor
+    # of 1.96 standard errors, and not one, would make a 99% interval of it where seeds are alike.
+    seeds = max(seeds, noise)
     problems = _t(of_problems) ** 2 * max(sum(variance for variance, _ in of_problems) - noise, 0.0)
     return math.sqrt(seeds + problems)
 
@@ -84,10 +85,12 @@ def _filled(scores: np.ndarray) -> np.ndarray:
     if not missing.any():
         return scores
     known = np.ma.masked_array(scores, missing)
-    of_seed = np.zeros((len(scores), 1))
-    for _ in range(20):  # least squares, by turns
-        of_problem = (known - of_seed).mean(axis=0)
-        of_seed = (known - of_problem).mean(axis=1, keepdims=True).filled(0)
+    # Least squares for seed + problem. With the problems' terms eliminated, one equation is left for each seed.
+    present = (~missing).astype(float)
+    equations = np.diag(present.sum(axis=1)) - (present / np.maximum(present.sum(axis=0), 1)) @ present.T
+    leads = (known - known.mean(axis=0)).filled(0).sum(axis=1, keepdims=True)
+    of_seed = np.linalg.lstsq(equations, leads, rcond=1e-10)[0]
+    of_problem = (known - of_seed).mean(axis=0)
     return np.where(missing, of_seed + of_problem.filled(np.nan), scores)
 
 

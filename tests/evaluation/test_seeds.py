@@ -63,6 +63,15 @@ def test_gaps_do_not_make_unlike_seeds_look_alike():
     assert seeds.margin([np.where(gaps, np.nan, scores)]) == pytest.approx(seeds.margin([scores]))
 
 
-def test_seeds_that_tie_by_chance_keep_their_noise():
+def test_gaps_are_filled_exactly_where_seeds_share_few_problems():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(3, 1)) + rng.normal(size=60)
+    gaps = (np.arange(60) % 3 != np.arange(3)[:, None]) & (np.arange(60) >= 3)
+    assert seeds.margin([np.where(gaps, np.nan, scores)]) == pytest.approx(seeds.margin([scores]))
+
+
+@pytest.mark.parametrize("last", [1, 0.9999])
+def test_seeds_that_tie_or_nearly_keep_their_noise(last):
     """Each solves another problem of 30. The residuals' squares sum to 2, over 2 · 29 degrees of freedom."""
-    assert seeds.margin([np.eye(3, 30)]) == pytest.approx(1.959964 * (2 / 58 / 90) ** 0.5)
+    scores = np.eye(3, 30) * [[1], [1], [last]]
+    assert seeds.margin([scores]) == pytest.approx((2 / 58 / 90) ** 0.5, rel=1e-3)
