@@ -1,5 +1,6 @@
 """Accuracy, entropy and pass@k, for a few methods at a time."""
 
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from study.effects import Table
 from study.results import Result, accuracy
 
 Curve = Callable[[Result], Mapping[float, float]]
-STYLE: dict[str, object] = {
+_STYLE: dict[str, object] = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -63,11 +64,16 @@ def draw(table: Table, folder: Path) -> dict[str, str]:
     for kind, groups in {"objectives": objectives, "ablations": _ABLATIONS}.items():
         rows = {title: found for title, names in groups.items() if (found := [x for x in names if x in table])}
         if rows:
-            folder.mkdir(parents=True, exist_ok=True)
-            with matplotlib.style.context(["default", STYLE]):
-                _figure(table, rows).savefig(folder / f"{kind}.svg", metadata={"Date": None})
+            save(functools.partial(_figure, table, rows), folder / f"{kind}.svg")
             files[f"{kind}.svg"] = f"Accuracy, entropy and pass@k of the {kind}"
     return files
+
+
+def save(figure: Callable[[], Figure], file: Path) -> None:
+    """Makes the figure in the study's style. The same results give the same bytes."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.style.context(["default", _STYLE]):
+        figure().savefig(file, metadata={"Date": None})
 
 
 def _figure(table: Table, rows: Mapping[str, list[str]]) -> Figure:

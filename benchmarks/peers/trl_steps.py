@@ -1,6 +1,5 @@
 """Whole steps of TRL's GRPOTrainer, in the peers' environment. It reads its job from standard input."""
 
-import importlib.metadata
 import json
 import sys
 import time
@@ -12,6 +11,7 @@ import transformers
 import trl
 
 from benchmarks import turns
+from benchmarks.peers import trl_setup
 
 
 class Recorder(transformers.TrainerCallback):
@@ -20,7 +20,6 @@ class Recorder(transformers.TrainerCallback):
     def __init__(self, job: dict[str, Any]) -> None:
         self._job = job
         self._group_size = job["group_size"]
-        self._versions = {name: importlib.metadata.version(name) for name in ("trl", "transformers", "torch")}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._start = time.perf_counter()
@@ -41,19 +40,14 @@ class Recorder(transformers.TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         seconds = time.perf_counter() - self._start
         self._step.update(seconds=seconds, seconds_update=seconds - self._step["seconds_rollout"])
-        turns.hand_over(self._job, self._step | {"versions": self._versions})
+        turns.hand_over(self._job, self._step | {"versions": trl_setup.VERSIONS})
 
 
 def main(job: dict[str, Any]) -> None:
     torch.set_num_threads(job["threads"])
     chats = [[{"role": "user", "content": question}] for question in job["questions"]]
-    settings = trl.GRPOConfig(
+    settings = trl_setup.config(
         job["workdir"],
-        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        pad_to_multiple_of=None,  # the default pads every row to 128 tokens, also on a CPU
         per_device_train_batch_size=job["rows"],
         gradient_accumulation_steps=len(chats) * job["group_size"] // job["rows"],
         num_generations=job["group_size"],
@@ -62,11 +56,7 @@ def main(job: dict[str, Any]) -> None:
         beta=0.0,
         loss_type="grpo",
         learning_rate=1e-6,
-        lr_scheduler_type="constant",
         weight_decay=0.01,
-        max_steps=1_000_000,  # the benchmark ends the process when it has its timings
-        save_strategy="no",
-        report_to="none",
     )
     recorder = Recorder(job)
     problems = datasets.Dataset.from_dict({"prompt": chats, "number": list(range(len(chats)))})

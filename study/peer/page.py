@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -23,9 +22,7 @@ def write(results: Mapping[str, Result], page: Path) -> None:
     parts = tables(results)
     if races := _by_seed(results, "race"):
         folder = page.with_suffix("")
-        folder.mkdir(parents=True, exist_ok=True)
-        with matplotlib.style.context(["default", plots.STYLE]):
-            _figure(races, _by_seed(results, "race_control")).savefig(folder / "trl.svg", metadata={"Date": None})
+        plots.save(lambda: _figure(races, _by_seed(results, "race_control")), folder / "trl.svg")
         parts["race plot"] = f"![Held-out accuracy of both trainers, by step and by time]({folder.name}/trl.svg)"
     page.write_text(filled(page.read_text() if page.exists() else "", parts))
 

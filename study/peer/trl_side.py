@@ -3,7 +3,6 @@
 A step is a generation and its updates. With `job["replay"]` it trains on those steps of ours, and samples nothing.
 """
 
-import importlib.metadata
 import json
 import sys
 import time
@@ -16,6 +15,7 @@ import transformers
 import trl
 
 from benchmarks import turns
+from benchmarks.peers import trl_setup
 from study.peer.reward import ends_in
 
 
@@ -75,26 +75,13 @@ class Steps(transformers.TrainerCallback):
             "rewards": self._rewards,
             "grad_norm": [update["grad_norm"] for update in self._updates],
             "clipped": [update["clip_ratio/region_mean"] for update in self._updates],
-            "versions": {name: importlib.metadata.version(name) for name in ("trl", "transformers", "torch")},
+            "versions": trl_setup.VERSIONS,
         }
 
 
 def main(job: dict[str, Any]) -> None:
     torch.set_num_threads(job["threads"])
-    settings = trl.GRPOConfig(
-        job["workdir"],
-        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        pad_to_multiple_of=None,  # the default pads every row to 128 tokens, also on a CPU
-        lr_scheduler_type="constant",
-        max_steps=1_000_000,  # the process is ended when it has taken its steps
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        **job["settings"],
-    )
+    settings = trl_setup.config(job["workdir"], logging_steps=1, **job["settings"])
     steps = Steps(job)
     problems = datasets.Dataset.from_dict({"prompt": job["prompts"], "gold": job["golds"]})
     replayed = steps.replayed if "replay" in job else None
