@@ -97,7 +97,7 @@ def main() -> None:
         sizes = layout.sizes
         coming = tail.problems(config.rollout, config.rollout.max_new_tokens / 4)
         lengths = np.array(list(itertools.islice(coming, config.rollout.prompts)))
-        time = PassTime.of(layout.arch, machines.chip, layout.dtype, sizes.tensor)
+        time = PassTime.of(layout.arch, machines.chip, layout.dtype, sizes.tensor, sizes.spread)
         setting = (lengths, sizes, machines.devices // sizes.tensor, time)
         auto = layout.most_speculation(sizes)
         plain = simulate(*setting, PLAIN, np.zeros(0)).seconds

@@ -29,6 +29,61 @@ CONFIG = {
     "tie_word_embeddings": True,
     "eos_token_id": EOS,
 }
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+FAMILIES = {  # as changes to `CONFIG`. Each window is far shorter than the tests' sequences.
+    "llama3_tied": {
+        "model_type": "llama",
+        "rope_theta": 500.0,
+        "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64},
+    },
+    "llama3_new_spelling": {
+        "model_type": "llama",
+        "tie_word_embeddings": False,
+        "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 500.0},
+    },
+    "llama_biased": {"model_type": "llama", "attention_bias": True, "num_key_value_heads": 4, "rms_norm_eps": 1e-3},
+    "qwen2_tied": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+    "r1_qwen_untied": {"tie_word_embeddings": False, "rope_theta": 10000, "rope_scaling": None},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, "num_key_value_heads": 1, "rope_theta": 1e6},
+    "qwen2_yarn": {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}},
+    "qwen3_windowed": {
+        "model_type": "qwen3",
+        "head_dim": 8,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
+        "rope_scaling": {"rope_type": "linear", "factor": 3.0},
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 7, "tie_word_embeddings": False},
+    "mistral_whole": {"model_type": "mistral", "sliding_window": None, "head_dim": 16},
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None},
+    "olmo3": {
+        "model_type": "olmo3",
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_scaling": YARN | {"attention_factor": 1.3, "beta_fast": 8, "beta_slow": 2},
+        "tie_word_embeddings": False,
+        "pad_token_id": None,
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 24,
+        "num_key_value_heads": 1,
+        "sliding_window": 6,
+        "sliding_window_pattern": 2,
+        "rope_theta": 5000.0,
+        "rope_local_base_freq": 100.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "pad_token_id": None,
+    },
+    "qwen3_moe": MIXTURE | {"norm_topk_prob": True, "tie_word_embeddings": False},
+    "qwen3_moe_unnormalised": MIXTURE,
+}
+NEWER = ("gemma3", "mistral", "smollm3", "olmo3", "qwen3_moe")  # one of each family with windows, experts or no RoPE
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}{{ '=' if add_generation_prompt }}"
 REWARDS = """
 def has_a(response, problem):
@@ -57,10 +112,11 @@ def broken(response, problem):
 def random_tensors(settings, seed=0):
     rng = np.random.default_rng(seed)
     tensors = {}
-    for name, weight in weights.table(Architecture.from_config(settings)).items():
+    arch = Architecture.from_config(settings)
+    for name, weight in weights.table(arch).items():
         for source in weight.sources:
             noise = rng.normal(size=weight.shape[weight.stacked :]).astype(np.float32)
-            tensors[source] = 1 + 0.1 * noise if "norm" in name else 0.15 * noise
+            tensors[source] = (not arch.family.norms_add_one) + 0.1 * noise if "norm" in name else 0.15 * noise
     return tensors
 
 
@@ -77,6 +133,19 @@ def write_model(folder, **changes):
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(special))
     return folder
+
+
+def with_vision_tower(text_model):
+    """transformers' Gemma 3 as a part of one that also sees images."""
+    import transformers
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    settings = transformers.Gemma3Config(
+        text_config=text_model.config, vision_config=vision | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=4
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(settings).eval()
+    whole.model.language_model.load_state_dict(text_model.model.state_dict())
+    return whole
 
 
 def stored(workdir, step, item="weights"):

@@ -8,14 +8,25 @@ import numpy as np
 import tiny
 
 
-def causal_attention(q, k, v, cache, layer):
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True), cache
+def causal_attention(q, k, v, cache, layer, window):
+    distance = jnp.arange(q.shape[1])[:, None] - jnp.arange(q.shape[1])
+    near = None if window is None else (distance < window.size) | ~window.applies
+    return jax.nn.dot_product_attention(q, k, v, mask=near, is_causal=True), cache
+
+
+def output(model, tokens, replayed):
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    return model(tokens, positions, causal_attention, replayed=replayed)
 
 
 @jax.jit
-def logits(model, tokens):
-    hidden, _ = model(tokens, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), causal_attention)
-    return hidden @ model.head_matrix().T
+def logits(model, tokens, replayed=None):
+    return output(model, tokens, replayed).hidden @ model.head_matrix().T
+
+
+@jax.jit
+def routes(model, tokens, replayed=None):
+    return output(model, tokens, replayed).routes
 
 
 def padded(prompts, answers, width):
@@ -27,10 +38,10 @@ def padded(prompts, answers, width):
 
 
 @functools.partial(jax.jit, static_argnames="temperature")
-def scores(model, tokens, source, temperature=1.0):
+def scores(model, tokens, source, temperature=1.0, replayed=None):
     """Log-probs and entropies, [answers, width]."""
     rows = jnp.arange(len(tokens))[:, None]
-    logp = jax.nn.log_softmax(logits(model, tokens)[rows, source, : tiny.VOCAB] / temperature)
+    logp = jax.nn.log_softmax(logits(model, tokens, replayed)[rows, source, : tiny.VOCAB] / temperature)
     return jnp.take_along_axis(logp, tokens[rows, source + 1, None], -1)[..., 0], -(jnp.exp(logp) * logp).sum(-1)
 
 

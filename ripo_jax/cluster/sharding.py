@@ -1,7 +1,7 @@
 """The (data, fsdp, tensor) mesh, and the one table that maps logical axes onto it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +21,8 @@ RULES: dict[str, tuple[str, ...]] = {
     "embed": ("fsdp",),
     "heads": ("tensor",),
     "mlp": ("tensor",),
+    "experts": ("tensor",),
+    "spread experts": ("fsdp", "tensor"),  # in a sampler whose replicas share one copy of them
     "vocab": ("tensor",),
 }
 _AUTO = (AxisType.Auto,) * len(MESH_AXES)
@@ -61,9 +63,9 @@ def make_mesh(devices: Sequence[jax.Device], data: int = 1, fsdp: int | None = N
     return Mesh(np.array(order).reshape(shape), MESH_AXES, _AUTO)
 
 
-def regrouped(mesh: Mesh, tensor: int) -> Mesh:
-    """A mesh without `fsdp`. It keeps the devices' order, as all the arrays of one program must."""
-    return Mesh(mesh.devices.reshape(-1, 1, tensor), MESH_AXES, _AUTO)
+def regrouped(mesh: Mesh, tensor: int, fsdp: int = 1) -> Mesh:
+    """A mesh of another shape. It keeps the devices' order, as all the arrays of one program must."""
+    return Mesh(mesh.devices.reshape(-1, fsdp, tensor), MESH_AXES, _AUTO)
 
 
 def abstract_mesh(shape: tuple[int, int, int]) -> AbstractMesh:
@@ -103,6 +105,26 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     if mesh.empty or mesh.size == 1 or not mesh.auto_axes:
         return x
     return jax.lax.with_sharding_constraint(x, spec(mesh, axes, x.shape))
+
+
+def per_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    """Has each device of the enclosing mesh run the function on its own part, as these specs cut the arrays."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.size == 1:
+        return function
+    return jax.shard_map(function, in_specs=inputs, out_specs=outputs, axis_names={*mesh.auto_axes}, check_vma=False)
+
+
+def current_ways(axis: str) -> int:
+    """`ways` in the enclosing mesh, if there is one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return 1 if mesh.empty else ways(mesh, axis)
+
+
+def current_spec(sizes: Sequence[int], *axes: str | None) -> PartitionSpec:
+    """`spec` in the enclosing mesh, if there is one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return PartitionSpec(*[None] * len(sizes)) if mesh.empty else spec(mesh, axes, sizes)
 
 
 def spec(mesh: Mesh | AbstractMesh, axes: Axes, sizes: Sequence[int]) -> PartitionSpec:

@@ -6,13 +6,20 @@ Token ids are the record. Text is for rewards and for people, and is never encod
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ripo_jax.core.errors import UserError
 from ripo_jax.core.problem import Problem
 from ripo_jax.core.status import Status
+
+
+class Routes(NamedTuple):
+    """In a mixture of experts, those that the sampler sent each token to. Both are [tokens, layers, active experts]."""
+
+    prompt: np.ndarray  # for all its tokens but the last
+    answer: np.ndarray  # from that one on; so entry i is of the token from which the episode's token i is predicted
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,6 +36,7 @@ class Episode:
     carried: int = 0  # this many tokens at its start were drawn in earlier steps
     messages: tuple[dict[str, Any], ...] = dataclasses.field(default=(), repr=False)  # its turns, if a chat has several
     earned: float = 0.0  # the sum of the rewards that `task.environment` gave its turns
+    routes: Routes | None = dataclasses.field(default=None, repr=False, kw_only=True)  # only under this step's policy
 
     response: str = ""  # what the reward reads: all that the model wrote, and nothing that a tool did
     reward: float = math.nan  # NaN leaves the episode out

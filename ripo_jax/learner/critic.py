@@ -55,7 +55,7 @@ class Critic:
     def gradient(self, model: Transformer, groups: Sequence[Group], batch: Batch) -> tuple[Weights, jax.Array]:
         """The gradient of the value loss, and the loss."""
         batch = self._passes.replicate(batch)
-        grads, values = self._passes.backward(self._loss, model, self._pack(groups, batch), batch.values, batch)
+        grads, values, _ = self._passes.backward(self._loss, model, self._pack(groups, batch), batch.values, batch)
         return grads, self._loss(values, batch)
 
     def trace(self, length: int, batch: Batch) -> jax.stages.Traced:

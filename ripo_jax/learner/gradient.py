@@ -47,17 +47,17 @@ class Gradient:
         fresh = np.arange(batch.mask.shape[-1]) >= carried[..., None]
         has_carried = active & (carried > 0)
 
-        def scores(model: Transformer, episodes: np.ndarray) -> Scores:
-            return self.passes.forward(model, self.packer.pack(groups, episodes), _old_scores(batch))
+        def scores(model: Transformer, episodes: np.ndarray, replay: bool) -> Scores:
+            return self.passes.forward(model, self.packer.pack(groups, episodes, replay), _old_scores(batch))
 
         if recompute_old or has_carried.any():
-            start = scores(old_policy, active if recompute_old else has_carried)
+            start = scores(old_policy, active if recompute_old else has_carried, replay=True)
             if recompute_old:
                 batch = batch.replace(old_logp=start.logp)
             if has_carried.any():
                 batch = importance.rebased(self.objective, batch, start, ~fresh & batch.mask)
-        if reference is not None:
-            batch = batch.replace(ref_logp=scores(reference, active).logp)
+        if reference is not None:  # it is another model, with routers of its own
+            batch = batch.replace(ref_logp=scores(reference, active, replay=False).logp)
         return MiniBatch(groups, batch, active, fresh)
 
     def __call__(self, model: Transformer, minibatch: MiniBatch, moved: bool) -> tuple[Weights, Measures]:
@@ -79,24 +79,24 @@ class Gradient:
     def _in_one_pass(self, model: Transformer, minibatch: MiniBatch) -> tuple[Weights, Observed]:
         """No episode's gradient needs another's new log-probs, so each micro-batch differentiates the loss itself."""
         batch = minibatch.batch
-        micros = self.packer.pack(minibatch.groups, minibatch.active)
-        grads, scores = self.passes.backward(_Loss(self.objective), model, micros, _old_scores(batch), batch)
-        return grads, Observed(in_loss=scores, of_model=scores, scored=minibatch.active)
+        micros = self.packer.pack(minibatch.groups, minibatch.active, replay=True)
+        grads, scores, tally = self.passes.backward(_Loss(self.objective), model, micros, _old_scores(batch), batch)
+        return grads, Observed(in_loss=scores, of_model=scores, scored=minibatch.active, routing=tally)
 
     def _by_cotangents(self, model: Transformer, minibatch: MiniBatch, is_on_policy: bool) -> tuple[Weights, Observed]:
         """The loss is differentiated at all episodes' scores, and those derivatives go back through the model."""
         groups = minibatch.groups
         scores = _old_scores(minibatch.batch)  # on policy they are the current ones, which saves a pass
         if not is_on_policy:
-            scores = self.passes.forward(model, self.packer.pack(groups, minibatch.active), scores)
+            scores = self.passes.forward(model, self.packer.pack(groups, minibatch.active, replay=True), scores)
         cotangents = _cotangents(self.objective, scores, minibatch.batch)
 
         has_gradient = np.any([np.asarray(x) != 0 for x in cotangents], axis=(0, -1))
         has_gradient = _or_first(has_gradient, minibatch.active)
-        micros = self.packer.pack(groups, has_gradient)
-        grads, of_model = self.passes.backward(_linear, model, micros, scores, cotangents)
+        micros = self.packer.pack(groups, has_gradient, replay=True)
+        grads, of_model, tally = self.passes.backward(_linear, model, micros, scores, cotangents)
         scored = has_gradient if is_on_policy else minibatch.active
-        return grads, Observed(in_loss=scores, of_model=of_model, scored=scored)
+        return grads, Observed(in_loss=scores, of_model=of_model, scored=scored, routing=tally)
 
 
 @dataclasses.dataclass(frozen=True)

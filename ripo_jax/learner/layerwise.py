@@ -17,8 +17,10 @@ from jax.sharding import Mesh
 
 from ripo_jax.cluster import allocator
 from ripo_jax.core import watchdog
+from ripo_jax.learner import routing
 from ripo_jax.learner.packing import MicroBatch
 from ripo_jax.learner.passes import Compute, Passes, Scores, merge, read_scores
+from ripo_jax.learner.routing import Tally
 from ripo_jax.models import attention, head, head_blocks, transformer
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import Layer, Remat, Transformer, Weights
@@ -40,6 +42,7 @@ class _Kept(NamedTuple):
     layers: list[Any]
     last: jax.Array  # the last layer's output
     head: head_blocks.Scoring
+    routes: list[Any]  # each layer's `Output.routes`
 
 
 class Layerwise(Passes):
@@ -47,22 +50,23 @@ class Layerwise(Passes):
 
     def __init__(self, arch: Architecture, mesh: Mesh, compute: Compute, distribution: head.Distribution) -> None:
         super().__init__(arch, mesh, compute, functools.partial(read_scores, distribution, compute))
-        self._arch = arch
         self._distribution = distribution
         self._cotangents = jax.jit(lambda loss, *inputs: jax.grad(loss)(*inputs), static_argnums=0)
         self._trimmer = allocator.Trimmer()
 
     def forward(self, model: Transformer, micros: Sequence[MicroBatch], out: Any) -> Any:
         out = self.replicate(out)
-        for micro in micros:
+        for micro in map(self._with_routes, micros):
             out = self._one_forward(model, micro, out, keep=False)[0]
             watchdog.progress()
         return out
 
     def backward(
         self, loss: Callable[..., jax.Array], model: Transformer, micros: Sequence[MicroBatch], out: Any, other: Any
-    ) -> tuple[Weights, Any]:
+    ) -> tuple[Weights, Any, Tally | None]:
         out, other = self.replicate((out, other))
+        micros = list(map(self._with_routes, micros))
+        tally = routing.empty(self._arch)
         grads = self._zeros()
         longest = max(micros, key=lambda micro: micro.tokens.size, default=None)
         for micro in micros:
@@ -70,8 +74,10 @@ class Layerwise(Passes):
             if micro is longest:
                 self._trimmer.at_peak()
             self._one_backward(model, micro, kept, self._cotangents(loss, out, other), grads)
+            if tally:
+                tally = _tallied(tally, micro, np.stack(kept.routes, axis=2))
             watchdog.progress()
-        return grads, out
+        return grads, out, tally
 
     def _one_forward(self, model: Transformer, micro: MicroBatch, out: Scores, keep: bool) -> tuple[Scores, _Kept]:
         stack = model.stack()
@@ -79,9 +85,12 @@ class Layerwise(Passes):
         length = micro.tokens.shape[1]
         x = _embed(self._arch, weights["embedding"], micro.tokens)
         layers = []
-        rotation = _rope(self._arch, micro.positions)  # within a layer's program it would be computed for every head
+        routes = []
+        rotations = _rope(self._arch, micro.positions)  # within a layer's program they would be computed for every head
+        row = (rotations, micro.visible_until, micro.routes)
         for index in range(self._arch.layers):
-            x, needed = _layer(self._arch, self._compute.remat(length), stack, index, x, rotation, micro.visible_until)
+            x, needed, own_routes = _layer(self._arch, self._compute.remat(length), stack, index, x, row)
+            routes.append(own_routes)
             if keep:
                 layers.append(needed)
             x.block_until_ready()
@@ -90,7 +99,7 @@ class Layerwise(Passes):
         inputs = (jnp.asarray(hidden), model.head_matrix(), jnp.asarray(micro.targets[0, :count]))
         scoring = head_blocks.Scoring(self._distribution, *inputs, keep)
         scores = Scores(*(jnp.asarray(np.pad(y, (0, length - count))[None]) for y in (scoring.logp, scoring.entropy)))
-        return _merge(out, scores, micro.destination), _Kept(layers, x, scoring)
+        return _merge(out, scores, micro.destination), _Kept(layers, x, scoring, routes)
 
     def _one_backward(self, model: Transformer, micro: MicroBatch, kept: _Kept, d_out: Scores, grads: Weights) -> None:
         """Adds to `grads` in place, and uses up `kept`."""
@@ -120,17 +129,23 @@ class Layerwise(Passes):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _layer(
-    arch: Architecture, remat: Remat, stack: Weights, index: jax.Array, x: jax.Array, rotation: Any, until: Any
-) -> tuple[jax.Array, Any]:
-    def run(trained: Weights, x: jax.Array, frozen: Weights) -> jax.Array:
-        return Layer(arch).apply({"params": trained | frozen}, x, rotation, attention.packed(until), None, index)[0]
+    arch: Architecture, remat: Remat, stack: Weights, index: jax.Array, x: jax.Array, row: tuple[Any, ...]
+) -> tuple[jax.Array, Any, Any]:
+    """Its output, what its backward pass needs, and its routes."""
+    rotations, until, replayed = row
+
+    def run(trained: Weights, x: jax.Array, frozen: Weights) -> tuple[jax.Array, Any]:
+        attend = attention.packed(until)
+        out: Any = Layer(arch).apply({"params": trained | frozen}, x, rotations, attend, None, index, replayed)
+        return out.hidden, out.routes
 
     own = {name: w[index] for name, w in stack.items()}
     trained = {name: w for name, w in own.items() if transformer.is_trained(arch, name)}
     frozen = {name: w for name, w in own.items() if name not in trained}
-    y, pull_back = jax.vjp(lambda *inputs: transformer.rematerialised(run, remat)(*inputs, frozen), trained, x)
+    layer = transformer.rematerialised(run, remat)
+    y, pull_back, routes = jax.vjp(lambda *inputs: layer(*inputs, frozen), trained, x, has_aux=True)
     names = {id(w): _Weight(name) for name, w in own.items()}
-    return y, jax.tree.map(lambda needed: names.get(id(needed), needed), pull_back)
+    return y, jax.tree.map(lambda needed: names.get(id(needed), needed), pull_back), routes
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -170,4 +185,5 @@ def _embed_gradient(arch: Architecture, total: jax.Array, table: jax.Array, toke
 
 
 _merge = jax.jit(merge)
+_tallied = jax.jit(routing.added)
 _rope = jax.jit(transformer.rope, static_argnums=0)

@@ -12,7 +12,7 @@ import numpy as np
 from ripo_jax.config import Config
 from ripo_jax.core.episodes import Group
 from ripo_jax.core.errors import Stuck
-from ripo_jax.learner import schedule
+from ripo_jax.learner import routing, schedule
 from ripo_jax.learner.batches import MiniBatch, to_batch
 from ripo_jax.learner.critic import Critic
 from ripo_jax.learner.gradient import Gradient
@@ -127,12 +127,16 @@ class Learner:
 
 
 def _summary(updates: list[dict[str, Any]], fractions: list[Fractions], applied: list[int]) -> dict[str, Any]:
-    """Means over the updates that were applied. The gap is the first update's, since after it the policy has moved."""
-    gaps = [update.pop("logp_gap") for update in updates]
+    """Means over the updates that were applied. Gaps are the first update's, since after it the policy has moved."""
+    gaps: list[dict[str, Any]] = [
+        {name: update.pop(name) for name in ("logp_gap", "routing_gap") if name in update} for update in updates
+    ]
     chosen = applied or range(len(updates))
     means = {name: np.mean([updates[i][name] for i in chosen], axis=0).tolist() for name in updates[0]}
     shares = _pooled(jax.device_get([fractions[i] for i in chosen]))
-    ours = {"logp_gap": gaps[0], "skipped_updates": len(updates) - len(applied), "updates": updates}
+    if "expert_load" in shares:
+        shares |= routing.load_metrics(shares["expert_load"])
+    ours = {**gaps[0], "skipped_updates": len(updates) - len(applied), "updates": updates}
     return merged(ours, merged(shares, means))
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ripo_jax.learner.importance import weighted_loss
 from ripo_jax.learner.passes import Scores
+from ripo_jax.learner.routing import Tally
 from ripo_jax.objectives import Batch, Objective, diagnostics, divergences
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import Fractions, Metrics, merged
@@ -20,6 +21,7 @@ class Observed(NamedTuple):
     in_loss: Scores  # [Q, G, T] those at which the loss was differentiated
     of_model: Scores  # [Q, G, T] the model's own where `scored`, and elsewhere the old ones
     scored: Any  # [Q, G] the episodes that went through the model
+    routing: Tally | None = None  # in the backward pass of a mixture of experts
 
 
 class Measures(NamedTuple):
@@ -34,8 +36,9 @@ def measure(objective: Objective, observed: Observed, batch: Batch, fresh: Any, 
     logp = observed.in_loss.logp
     batch = batch.replace(entropy=observed.in_loss.entropy)
     (loss, metrics), weights = jax.value_and_grad(weighted_loss, argnums=1, has_aux=True)(objective, logp, batch)
+    load = {"expert_load": observed.routing.load} if observed.routing else {}
     if isinstance(objective, Sft):  # nothing was sampled, so there is no old policy to compare with
-        return Measures({"loss": loss, "kl": jnp.array(jnp.nan), "logp_gap": jnp.array(jnp.nan), **metrics}, {}, None)
+        return Measures({"loss": loss, "kl": jnp.array(jnp.nan), "logp_gap": jnp.array(jnp.nan), **metrics}, load, None)
 
     current = observed.of_model.logp
     scored = batch.mask & observed.scored[..., None]
@@ -46,8 +49,10 @@ def measure(objective: Objective, observed: Observed, batch: Batch, fresh: Any, 
         "kl": mean(batch.as_if_fresh(divergences.k3(current - batch.old_logp)), scored),
         "logp_gap": jnp.where(all_carried, jnp.nan, gap),
     }
+    if observed.routing:
+        ours["routing_gap"] = observed.routing.gap
 
-    fractions = diagnostics.by_probability(objective, current, batch, observed.scored)
+    fractions = load | diagnostics.by_probability(objective, current, batch, observed.scored)
     if right is not None:
         fractions |= diagnostics.by_success(right, weights, batch)
     fractions |= objective.fractions(*objective.inputs(logp, batch))

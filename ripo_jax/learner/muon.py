@@ -17,7 +17,7 @@ _ADAMW_RMS = 0.2  # the usual size of an entry of AdamW's update, in units of th
 
 
 def for_stacks(learning_rate: Any, weight_decay: float) -> optax.GradientTransformation:
-    """Every weight that it gets must be [layers, out, in]."""
+    """Every weight that it gets must be [layers, out, in], or [layers, experts, out, in]."""
     return optax.chain(
         optax.trace(_MOMENTUM, nesterov=True),
         optax.stateless_with_tree_map(lambda stack, _: _directions(stack)),
@@ -28,7 +28,8 @@ def for_stacks(learning_rate: Any, weight_decay: float) -> optax.GradientTransfo
 
 def _directions(stack: jax.Array) -> jax.Array:
     """A layer at a time and in place. `jax.lax.map` would hold a second stack."""
-    return jax.lax.fori_loop(0, len(stack), lambda i, stack: stack.at[i].set(_direction(stack[i])), stack)
+    of_layer = _direction if stack.ndim == 3 else jax.vmap(_direction)
+    return jax.lax.fori_loop(0, len(stack), lambda i, stack: stack.at[i].set(of_layer(stack[i])), stack)
 
 
 def _direction(momentum: jax.Array) -> jax.Array:

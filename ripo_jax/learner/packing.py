@@ -10,17 +10,20 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from ripo_jax.core.episodes import Group
+from ripo_jax.core.episodes import Group, Routes
 from ripo_jax.models.backends import XLA, Backend
+from ripo_jax.models.experts import OWN_CHOICE
 
 
 class MicroBatch(NamedTuple):
-    """The input of one pass. All are [rows, T], a row to a device. The last three list its scored tokens."""
+    """The input of one pass. All are [rows, T], a row to a device. Three of them list its scored tokens."""
 
     tokens: np.ndarray
     positions: np.ndarray
@@ -28,6 +31,12 @@ class MicroBatch(NamedTuple):
     source: np.ndarray  # the index in the row whose hidden state predicts the target
     targets: np.ndarray
     destination: np.ndarray  # its flat index in the mini-batch's [Q, G, T], or −1 for padding
+    routes: np.ndarray | None = None  # [rows, T, L, A] the experts that each input must visit, or `OWN_CHOICE`
+
+    @classmethod
+    def of(cls, make: Callable[[], Any]) -> "MicroBatch":
+        """One without routes, whose arrays `make` gives."""
+        return cls(*(make() for name in cls._fields if name != "routes"))
 
 
 @dataclasses.dataclass
@@ -64,8 +73,12 @@ class Packer:
         long = {grain * math.ceil(longest * eighths / 8 / grain) for eighths in range(1, 9)}
         return sorted(usual | {length for length in long if length > max(usual)})
 
-    def pack(self, groups: Sequence[Group], wanted: np.ndarray) -> list[MicroBatch]:
-        """The answers that `wanted` [Q, G] marks. Each micro-batch is as short as it can be while spread evenly."""
+    def pack(self, groups: Sequence[Group], wanted: np.ndarray, replay: bool = False) -> list[MicroBatch]:
+        """The answers that `wanted` [Q, G] marks. Each micro-batch is as short as it can be while spread evenly.
+
+        With `replay` they have the sampler's routes, if any episode does.
+        """
+        example = next(filter(None, map(_first_routes, groups)), None) if replay else None
         need = {
             (q, g): len(groups[q].prompt) + len(groups[q].episodes[g].tokens) for q, g in np.argwhere(wanted).tolist()
         }
@@ -78,7 +91,7 @@ class Packer:
             rows = [row for _, row in sorted(zip(urgent, rows, strict=True), key=lambda pair: not pair[0])]
             for first in range(0, sum(urgent), self.rows):
                 chosen = rows[first : first + self.rows]
-                batches.append(self._arrays(groups, *self._shortest(groups, chosen, length)))
+                batches.append(self._arrays(groups, *self._shortest(groups, chosen, length), example))
                 for answer in (answer for row in chosen for answer in row.answers):
                     del need[answer]
         return batches
@@ -93,12 +106,14 @@ class Packer:
                 return spread, shorter
         return rows, length
 
-    def _arrays(self, groups: Sequence[Group], rows: list[_Row], length: int) -> MicroBatch:
-        out = MicroBatch(*(np.zeros((self.rows, length), np.int32) for _ in MicroBatch._fields))
+    def _arrays(self, groups: Sequence[Group], rows: list[_Row], length: int, example: Routes | None) -> MicroBatch:
+        out = MicroBatch.of(lambda: np.zeros((self.rows, length), np.int32))
+        if example:
+            out = out._replace(routes=np.full((self.rows, length, *example.answer.shape[1:]), OWN_CHOICE, np.int16))
         out.visible_until[:] = np.arange(length) + 1  # padding sees only itself
         out.destination[:] = -1
         for r, row in enumerate(rows):
-            self._write_row(groups, row, MicroBatch(*(array[r] for array in out)))
+            self._write_row(groups, row, jax.tree.map(operator.itemgetter(r), out))
         return out
 
     def _write_row(self, groups: Sequence[Group], row: _Row, out: MicroBatch) -> None:
@@ -111,6 +126,8 @@ class Packer:
             prompt = slice(end, end + len(group.prompt))
             out.tokens[prompt] = group.prompt
             out.positions[prompt] = np.arange(len(group.prompt))
+            if out.routes is not None and (first := _first_routes(group)):
+                out.routes[prompt] = np.concatenate([first.prompt, first.answer[:1]])
             end = prompt.stop
             for g in members:
                 episode = group.episodes[g]
@@ -119,6 +136,9 @@ class Packer:
                 out.tokens[inputs] = episode.tokens[:-1]
                 out.positions[inputs] = len(group.prompt) + np.arange(len(inputs))
                 out.visible_until[inputs] = end
+                if out.routes is not None and episode.routes:
+                    known = episode.routes.answer[1 : len(episode.tokens)]
+                    out.routes[inputs[: len(known)]] = known
 
                 sampled = np.flatnonzero(episode.mask)
                 targets = slice(scored, scored + len(sampled))
@@ -161,3 +181,8 @@ class Packer:
 
     def _full(self, row: _Row) -> bool:
         return row.count == self.attention.answers_per_row
+
+
+def _first_routes(group: Group) -> Routes | None:
+    """A prompt goes one way for all its answers, whether or not they share it in a row."""
+    return next((episode.routes for episode in group.episodes if episode.routes), None)

@@ -12,9 +12,12 @@ from jax.typing import DTypeLike
 
 from ripo_jax.cluster import sharding
 from ripo_jax.core import watchdog
+from ripo_jax.learner import routing
 from ripo_jax.learner.packing import MicroBatch
+from ripo_jax.learner.routing import Tally
 from ripo_jax.models import attention, backends, head, weights
 from ripo_jax.models.architecture import Architecture
+from ripo_jax.models.experts import OWN_CHOICE
 from ripo_jax.models.transformer import MATRICES, Remat, Transformer, Weights
 
 Out = TypeVar("Out")  # what a model says of each token: a policy's `Scores`, or a critic's values
@@ -67,6 +70,7 @@ class Passes:
     """The jitted passes of one architecture on one mesh. `read_out` makes them a policy's or a critic's."""
 
     def __init__(self, arch: Architecture, mesh: Mesh, compute: Compute, read_out: ReadOut) -> None:
+        self._arch = arch
         self._mesh = mesh
         self._compute = compute
         self._read_out = read_out
@@ -74,9 +78,9 @@ class Passes:
         placed = weights.shardings(arch, mesh).trained()
         replicated = sharding.replicated(mesh)
         self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self._model.trained()), out_shardings=placed)
-        self._forward = jax.jit(self._score, out_shardings=replicated)
+        self._forward = jax.jit(lambda *inputs: self._score(*inputs)[0], out_shardings=replicated)
         self._backward = jax.jit(
-            self._accumulate, static_argnums=0, donate_argnums=2, out_shardings=(placed, replicated)
+            self._accumulate, static_argnums=0, donate_argnums=2, out_shardings=(placed, replicated, replicated)
         )
 
     def replicate(self, arrays: Out) -> Out:
@@ -98,43 +102,63 @@ class Passes:
         micros: Sequence[MicroBatch],
         out: Out,
         other: Any,
-    ) -> tuple[Weights, Out]:
-        """The gradient of `loss(out, other)` through the answers of `micros`, and what `forward` gives.
+    ) -> tuple[Weights, Out, Tally | None]:
+        """The gradient of `loss(out, other)` through the answers of `micros`, what `forward` gives, and their routing.
 
         Each micro-batch evaluates the whole loss, so its denominators are the mini-batch's. The sum is exact if the
         derivative for one answer does not depend on the model's values for another.
         """
-        out, other = self.replicate((out, other))
+        out, other, tally = self.replicate((out, other, routing.empty(self._arch)))
         with jax.set_mesh(self._mesh):
             grads = self._zeros()
             for micro in micros:
-                grads, out = self._backward(loss, model, grads, self._place(micro), out, other)
+                grads, out, tally = self._backward(loss, model, grads, self._place(micro), out, other, tally)
                 watchdog.progress()
-        return grads, out
+        return grads, out, tally
 
     def trace(self, loss: Callable[[Out, Any], jax.Array], length: int, out: Out, other: Any) -> jax.stages.Traced:
         """The backward pass over rows of this length, for compiling without weights."""
         shape = (sharding.ways(self._mesh, "rows"), length)
-        row: Any = jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding.named(self._mesh, ("rows", None), shape))
-        micro = MicroBatch(*[row] * len(MicroBatch._fields))
+        by_row = sharding.named(self._mesh, ("rows", None), shape)
+        blank = self._with_routes(MicroBatch.of(lambda: np.broadcast_to(np.int32(0), shape)))
+        micro = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_row), blank)
+        tally = routing.empty(self._arch)
         with jax.set_mesh(self._mesh):
-            return self._backward.trace(loss, self._model, self._model.trained(), micro, out, other)
+            return self._backward.trace(loss, self._model, self._model.trained(), micro, out, other, tally)
 
     def _place(self, micro: MicroBatch) -> MicroBatch:
-        return sharding.put(micro, sharding.named(self._mesh, ("rows", None), micro.tokens.shape))
+        return sharding.put(self._with_routes(micro), sharding.named(self._mesh, ("rows", None), micro.tokens.shape))
 
-    def _score(self, model: Transformer, micro: Any, out: Out) -> Out:
+    def _with_routes(self, micro: MicroBatch) -> MicroBatch:
+        """A mixture always gets some, so that one program serves whether or not it replays."""
+        if micro.routes is not None or not self._arch.experts:
+            return micro
+        shape = (*micro.tokens.shape, self._arch.layers, self._arch.experts.active)
+        return micro._replace(routes=np.broadcast_to(np.int16(OWN_CHOICE), shape))
+
+    def _score(self, model: Transformer, micro: Any, out: Out) -> tuple[Out, Any]:
+        """With the experts that the model prefers, if it has any."""
         attend = attention.packed(micro.visible_until, self._compute.attention)
         remat = self._compute.remat(micro.tokens.shape[1])
-        hidden, _ = model(micro.tokens, micro.positions, attend, dtype=self._compute.dtype, remat=remat)
+        dtype = self._compute.dtype
+        hidden, _, routes = model(
+            micro.tokens, micro.positions, attend, dtype=dtype, remat=remat, replayed=micro.routes
+        )
         hidden = sharding.constrain(jax.vmap(lambda row, source: row[source])(hidden, micro.source), "rows", None, None)
-        return merge(out, self._read_out(hidden, model.head_matrix(), micro), micro.destination)
+        return merge(out, self._read_out(hidden, model.head_matrix(), micro), micro.destination), routes
 
     def _accumulate(
-        self, loss: Callable[..., jax.Array], model: Transformer, grads: Weights, micro: Any, out: Out, other: Any
-    ) -> tuple[Weights, Out]:
+        self,
+        loss: Callable[..., jax.Array],
+        model: Transformer,
+        grads: Weights,
+        micro: Any,
+        out: Out,
+        other: Any,
+        tally: Tally | None,
+    ) -> tuple[Weights, Out, Tally | None]:
         # Cast here, the layers' matrices travel between devices in the compute type, and so does their gradient.
         cast = {name: w.astype(self._compute.dtype) if name in MATRICES else w for name, w in model.trained().items()}
-        out, pull_back = jax.vjp(lambda trained: self._score(model.updated(trained), micro, out), cast)
+        out, pull_back, routes = jax.vjp(lambda new: self._score(model.updated(new), micro, out), cast, has_aux=True)
         (new,) = pull_back(jax.grad(loss)(out, other))
-        return jax.tree.map(jnp.add, grads, new), out
+        return jax.tree.map(jnp.add, grads, new), out, routing.added(tally, micro, routes)

@@ -86,4 +86,4 @@ def shapes(arch: Architecture) -> Weights:
 
 def kinds(arch: Architecture) -> dict[str, str]:
     """Each weight that learns is a matrix, embedding, head, norm or bias. Stacked, the last two have two axes too."""
-    return {name: "matrix" if like.ndim == 3 else name.rpartition("_")[2] for name, like in shapes(arch).items()}
+    return {name: "matrix" if like.ndim >= 3 else name.rpartition("_")[2] for name, like in shapes(arch).items()}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ripo_jax.core.errors import UserError
+from ripo_jax.models import tensor_names
 
 FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -71,7 +72,9 @@ def merged(
     tensors = dict(base)
     factors: dict[tuple[str, bool], dict[str, np.ndarray]] = {}
     for key, tensor in adapter.items():
-        name = key.removeprefix(_PREFIX).replace(".base_layer.", ".")
+        name = tensor_names.in_text_model(key.removeprefix(_PREFIX).replace(".base_layer.", "."))
+        if name is None:
+            continue
         if factor := _FACTOR.fullmatch(name):
             module, embedding, letter = factor.groups()
             factors.setdefault((module, bool(embedding)), {})[letter] = tensor[:].astype(np.float32)

@@ -4,7 +4,7 @@ Heads and rows are independent, so each device runs a kernel on its own share of
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,22 +15,38 @@ from ripo_jax.cluster import sharding
 from ripo_jax.models.backends import TPU_RAGGED, XLA, Backend
 from ripo_jax.models.kernels.xla import Siblings
 from ripo_jax.models.kv_cache import Cache, InterleavedCache, spread_kv_heads
-from ripo_jax.models.transformer import Attend
+from ripo_jax.models.transformer import Attend, Window
+
+_ENDLESS = 2**30
 
 
 def packed(visible_until: jax.Array, backend: Backend = XLA) -> Attend:
     """Causal attention where the token at index j is seen by those at j <= i < visible_until[b, j].
 
     A prompt stays visible to the end of the answers that follow it, and an answer only to its own end. So several
-    answers can share one prompt, and several prompts one row.
+    answers can share one prompt, and several prompts one row. In a windowed layer a token sees only the last of those.
     """
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: None, _: jax.Array) -> tuple[jax.Array, None]:
-        k, v = _spread(q, k, v)
-        by_head = _spec(q, "rows", None, "heads", None)
-        by_row = _spec(visible_until, "rows", None)
-        kernel = _per_device(backend.kernel("packed"), (by_head, by_head, by_head, by_row), by_head)
-        return kernel(q, k, v, visible_until), cache
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, cache: None, _: jax.Array, window: Window | None
+    ) -> tuple[jax.Array, None]:
+        by_head = sharding.current_spec(q.shape, "rows", None, "heads", None)
+        by_row = sharding.current_spec(visible_until.shape, "rows", None)
+        inputs = (q, *_spread(q, k, v), visible_until)
+        specs = (by_head, by_head, by_head, by_row)
+        kernel = backend.kernel("packed")
+
+        def with_settings(**settings: int) -> jax.Array:
+            return sharding.per_device(functools.partial(kernel, **settings), specs, by_head)(*inputs)
+
+        if window is None or window.size >= q.shape[1]:
+            return with_settings(), cache
+        if backend.windows == "compiled":
+            return jax.lax.cond(window.applies, lambda: with_settings(window=window.size), with_settings), cache
+        if backend.windows == "unshared" and backend.shares_prompts:
+            raise ValueError(f"{backend.name} cannot both share prompts and keep a window.")
+        windowed = sharding.per_device(lambda n, *x: kernel(*x, window=n), (PartitionSpec(), *specs), by_head)
+        return windowed(_limit(window), *inputs), cache
 
     return attend
 
@@ -48,21 +64,26 @@ def paged(
 
     def on_device(qkv: Sequence[jax.Array], cache: Cache, where: Sequence[Any]) -> tuple[jax.Array, Cache]:
         q, k, v = qkv
-        tables, positions, live, siblings, layer = where
+        tables, positions, live, siblings, layer, limit = where
         pages, page_size = cache[0].shape[2:4]
         page = layer * pages + jnp.where(live, jnp.take_along_axis(tables, positions // page_size, axis=1), 0)
         cache = cache.stored(page * page_size + positions % page_size, k, v)
         serving = _serving(backend, cache, queries=q.shape[1], group=q.shape[2] // k.shape[2])
         kernel = serving.kernel("paged")
         if serving == XLA:
-            kernel = functools.partial(kernel, siblings=siblings)
+            kernel = functools.partial(kernel, siblings=siblings, window=limit)
+        elif limit is not None:
+            raise ValueError(f"{serving.name} cannot keep a window.")
         return kernel(q, *cache.pool(), layer * pages + tables, positions + 1), cache
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, layer: jax.Array) -> tuple[jax.Array, Cache]:
-        by_head = _spec(q, None, None, "heads", None)
+    def attend(
+        q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, layer: jax.Array, window: Window | None
+    ) -> tuple[jax.Array, Cache]:
+        by_head = sharding.current_spec(q.shape, None, None, "heads", None)
         stored = PartitionSpec(by_head[2])
-        kernel = _per_device(on_device, (by_head, stored, PartitionSpec()), (by_head, stored))
-        return kernel((q, *_spread(q, k, v)), cache, (tables, positions, live, siblings, layer))
+        kernel = sharding.per_device(on_device, (by_head, stored, PartitionSpec()), (by_head, stored))
+        limit = None if window is None else _limit(window)
+        return kernel((q, *_spread(q, k, v)), cache, (tables, positions, live, siblings, layer, limit))
 
     return attend
 
@@ -75,19 +96,10 @@ def _serving(backend: Backend, cache: Cache, queries: int, group: int) -> Backen
 
 
 def _spread(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
-    mesh = jax.sharding.get_abstract_mesh()
-    devices = 1 if mesh.empty else sharding.ways(mesh, "heads")
-    copies = spread_kv_heads(q.shape[2], k.shape[2], devices) // k.shape[2]
+    copies = spread_kv_heads(q.shape[2], k.shape[2], sharding.current_ways("heads")) // k.shape[2]
     return [jnp.repeat(x, copies, axis=2) for x in (k, v)]
 
 
-def _spec(x: jax.Array, *axes: str | None) -> PartitionSpec:
-    mesh = jax.sharding.get_abstract_mesh()
-    return PartitionSpec(*[None] * x.ndim) if mesh.empty else sharding.spec(mesh, axes, x.shape)
-
-
-def _per_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty or mesh.size == 1:
-        return function
-    return jax.shard_map(function, in_specs=inputs, out_specs=outputs, axis_names={*mesh.auto_axes}, check_vma=False)
+def _limit(window: Window) -> jax.Array:
+    """The window's size as a value, which in a full layer is more than any context."""
+    return jnp.where(window.applies, window.size, _ENDLESS)

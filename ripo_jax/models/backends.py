@@ -5,7 +5,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from ripo_jax.cluster.hardware import Chip
 from ripo_jax.core.errors import UserError
+from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.kernels import cudnn
 
 Section = Literal["train", "rollout"]
@@ -31,6 +32,8 @@ class Backend:
     suits_long_rows: bool = False  # whether a row costs only what its segments cost, with nothing for its square
     query_rows: int = sys.maxsize  # the queries × heads that can share one read of a key/value head's context
     interleaved: bool = False  # whether the cache holds keys and values in one array
+    # How it takes a window: not at all; as a value; as a value, if no prompt is shared; as a setting of its program.
+    windows: Literal["no", "any", "unshared", "compiled"] = "no"
     settings: tuple[tuple[str, int], ...] = ()  # the kernel's keyword arguments, where they are not its defaults
 
     @property
@@ -50,13 +53,15 @@ class Backend:
         return functools.partial(getattr(module, name), **dict(self.settings))
 
 
-XLA = Backend("xla", "xla")
+XLA = Backend("xla", "xla", windows="any")
 # It computes no block between two answers, but its grid still takes a step for each.
-SPLASH = Backend("splash", "splash", grain=512, shares_prompts=False)
+SPLASH = Backend("splash", "splash", head_sizes=(64, 128, 256), grain=512, shares_prompts=False, windows="compiled")
 TPU_PAGED = Backend("paged", "tpu_paged", head_sizes=(128,), query_rows=1)
 TPU_RAGGED = Backend("ragged", "tpu_ragged", head_sizes=(128,), interleaved=True)
 # With heads of 64 it is right in the interpreter, but on an H100 it did not finish.
-HOPPER_PACKED = Backend("mosaic", "hopper_packed", head_sizes=(128,), grain=128, suits_long_rows=True)
+HOPPER_PACKED = Backend(
+    "mosaic", "hopper_packed", head_sizes=(128,), grain=128, suits_long_rows=True, windows="unshared"
+)
 HOPPER_PAGED = Backend("mosaic", "hopper_paged", query_rows=64)
 CUDNN = Backend("cudnn", "cudnn", grain=512, shares_prompts=False, answers_per_row=cudnn.SEGMENTS, suits_long_rows=True)
 
@@ -88,25 +93,59 @@ def candidates(usual: Backend) -> list[Backend]:
     return [usual]
 
 
-def choose(
-    section: Section, wanted: str, chip: Chip, head_size: int, dtype: DTypeLike, queries: int = 1, group: int = 1
-) -> Backend:
-    """The back end that `SECTION.attention` names, or for `auto` the best that takes these shapes.
+class Shape(NamedTuple):
+    """What a model asks of an attention kernel."""
 
-    Every pass will have at least `queries` a row, with `group` query heads to a key/value head.
+    head_size: int
+    dtype: DTypeLike
+    window: int | None = None
+    group: int = 1  # query heads to a key/value head
+
+    @classmethod
+    def of(cls, arch: Architecture, dtype: DTypeLike) -> "Shape":
+        return cls(arch.head_dim, dtype, arch.window, arch.heads // arch.kv_heads)
+
+
+def choose(section: Section, wanted: str, chip: Chip, shape: Shape, queries: int = 1) -> Backend:
+    """The back end that `SECTION.attention` names, or for `auto` the best that takes this shape.
+
+    Every pass will have at least `queries` a row.
     """
-    usable = [b for b in kernels(section, chip) if head_size in b.head_sizes and jnp.dtype(dtype) == jnp.bfloat16]
-    for backend in usable:
-        if wanted == backend.name and (most := backend.most_queries(group)) < queries:
+    usable = []
+    for backend in kernels(section, chip):
+        obstacle = _obstacle(backend, shape)
+        most = backend.most_queries(shape.group)
+        if wanted == backend.name and obstacle:
+            raise UserError(f"{section}.attention is {wanted}, which takes no {obstacle}. Set it to auto.")
+        if wanted == backend.name and most < queries:
             raise UserError(
                 f"rollout.speculate is {queries - 1}, but with rollout.attention={wanted} this model can take at most "
                 f"{most - 1} proposals. Set either to auto."
             )
-    usable = [backend for backend in usable if backend.most_queries(group) >= queries]
+        if not obstacle and most >= queries:
+            is_unshared = shape.window and backend.windows == "unshared"
+            usable.append(dataclasses.replace(backend, shares_prompts=False) if is_unshared else backend)
     for backend in (*usable, XLA):
         if wanted in ("auto", backend.name):
             return backend
     raise UserError(
-        f"{section}.attention is {wanted}, which does not run on {chip.name} in {jnp.dtype(dtype)} with heads of size "
-        f"{head_size}. Choose from: {', '.join(['auto', *(b.name for b in usable), XLA.name])}."
+        f"{section}.attention is {wanted}, which does not run on {chip.name}. "
+        f"Choose from: {', '.join(['auto', *(b.name for b in usable), XLA.name])}."
     )
+
+
+def fallback(section: Section, chip: Chip, shape: Shape) -> str | None:
+    """A sentence on why none of the chip's kernels serves this shape, if it has some and that is so."""
+    obstacles = {backend.name: _obstacle(backend, shape) for backend in kernels(section, chip)}
+    if not obstacles or not all(obstacles.values()):
+        return None
+    reasons = ", and ".join(f"{name} takes no {obstacle}" for name, obstacle in obstacles.items())
+    return f"Attention for {'training' if section == 'train' else 'decoding'} falls back to the slower xla: {reasons}."
+
+
+def _obstacle(backend: Backend, shape: Shape) -> str | None:
+    if jnp.dtype(shape.dtype) != jnp.bfloat16:
+        return jnp.dtype(shape.dtype).name
+    if shape.head_size not in backend.head_sizes:
+        return f"heads of size {shape.head_size}"
+    return "sliding window" if shape.window and backend.windows == "no" else None

@@ -12,11 +12,18 @@ from ripo_jax.models.backends import Backend
 from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
 
 TOLERANCE = 0.01  # of ‖error‖ / ‖exact‖; rounding to bfloat16 alone gives about 0.003
+WINDOW = 300  # for a model that has one. Its own may be longer than the sequences here.
 _PAGE_SIZE = 64
 
 
 def packed_errors(
-    backend: Backend, heads: int, kv_heads: int, size: int, length: int = 4096, dtype: DTypeLike = jnp.bfloat16
+    backend: Backend,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    length: int = 4096,
+    dtype: DTypeLike = jnp.bfloat16,
+    window: int | None = None,
 ) -> dict[str, float]:
     """On a row of two groups with answers of uneven lengths, and then some padding."""
     groups = [(length // 7, [length // 4, 3, length // 5]), (5, [length // 9])]
@@ -34,11 +41,16 @@ def packed_errors(
             mask[answer, answer] = True
         until[prompt] = end
         mask[prompt.start : end, prompt] = True
+    mask = np.tril(mask)
+    kernel = backend.kernel("packed")
+    if window:
+        mask &= np.cumsum(mask[:, ::-1], axis=1)[:, ::-1] <= window
+        kernel = functools.partial(kernel, window=window)
     q, k, v, cotangent = _normal(dtype, *[(1, length, n, size) for n in (heads, kv_heads, kv_heads, heads)])
 
     @jax.jit
     def fast(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, cotangent: jax.Array) -> list[jax.Array]:
-        out, pull_back = jax.vjp(lambda *qkv: backend.kernel("packed")(*qkv, until), q, k, v)
+        out, pull_back = jax.vjp(lambda *qkv: kernel(*qkv, until), q, k, v)
         return [out, *pull_back(cotangent)]
 
     @jax.jit
@@ -47,7 +59,7 @@ def packed_errors(
             out, pull_back = jax.vjp(functools.partial(jax.nn.dot_product_attention, mask=mask), *_float32(q, k, v))
             return [out, *pull_back(*_float32(cotangent))]
 
-    errors = map(_error, fast(q, k, v, until[None], cotangent), plain(q, k, v, np.tril(mask), cotangent))
+    errors = map(_error, fast(q, k, v, until[None], cotangent), plain(q, k, v, mask, cotangent))
     return dict(zip(("output", "dq", "dk", "dv"), errors, strict=True))
 
 
@@ -59,6 +71,7 @@ def paged_errors(
     lengths: Sequence[int] = (3000, 1, 64, 65, 700, 4096, 257),
     dtype: DTypeLike = jnp.bfloat16,
     queries: int = 1,
+    window: int | None = None,
 ) -> dict[str, float]:
     """The worst query, among contexts of these lengths in shuffled pages.
 
@@ -77,8 +90,12 @@ def paged_errors(
     counts = np.clip(queries - np.arange(rows) % 2, 1, lengths)[:, None]
     live = np.arange(queries) < counts
     seen = np.where(live, np.array(lengths)[:, None] - counts + 1 + np.arange(queries), 1).astype(np.int32)
-    fast = np.asarray(jax.jit(backend.kernel("paged"))(q, *pool, tables, seen))
+    kernel = backend.kernel("paged")
     mask = np.arange(k.shape[1]) < seen[:, None, :, None]
+    if window:
+        mask &= np.arange(k.shape[1]) >= seen[:, None, :, None] - window
+        kernel = functools.partial(kernel, window=window)
+    fast = np.asarray(jax.jit(kernel)(q, *pool, tables, seen))
     with jax.default_matmul_precision("highest"):
         plain = np.asarray(jax.jit(jax.nn.dot_product_attention)(*_float32(q, k, v), mask=mask))
     # The other queries' values are never used, but a NaN would reach the cache.

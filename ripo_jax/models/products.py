@@ -8,15 +8,27 @@ _FEW_ROWS = 128
 
 
 def contract(spec: str, a: jax.Array, b: jax.Array, out: DTypeLike = jnp.float32) -> jax.Array:
-    """An einsum. Left to their defaults, GPUs and TPUs would round float32 operands to 10 or 7 bits."""
-    precision = jax.lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=out)
+    """An einsum."""
+    return jnp.einsum(spec, a, b, precision=precision(a), preferred_element_type=out)
+
+
+def precision(operand: jax.Array) -> jax.lax.Precision | None:
+    """Left to their defaults, GPUs and TPUs would round float32 operands to 10 or 7 bits."""
+    return jax.lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
 
 
 def on_cpu() -> bool:
-    """Whether the device that is compiled for, which need not be present, is a CPU."""
+    return _device_kind() == "cpu"
+
+
+def on_tpu() -> bool:
+    return _device_kind().upper().startswith("TPU")
+
+
+def _device_kind() -> str:
+    """Of the device that is compiled for, which need not be present."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device.device_kind if device else jax.default_backend()) == "cpu"
+    return device.device_kind if device else jax.default_backend()
 
 
 def linear(x: jax.Array, matrix: jax.Array, out: DTypeLike | None = None) -> jax.Array:

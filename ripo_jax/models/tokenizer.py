@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ripo_jax.core.errors import UserError
-from ripo_jax.models import chat, vocabulary
+from ripo_jax.models import chat, families, vocabulary
 from ripo_jax.storage.hub import ModelFiles
 
 _log = logging.getLogger(__name__)
@@ -32,8 +32,9 @@ class Tokenizer:
         wants_bos = settings.get("add_bos_token", codec.bos is not None)
         self._bos = ids.get("bos_token", codec.bos) if wants_bos else None
 
+        of_model = families.text_settings(files.json("config.json"))
         self._seams = self.template.seams or chat.Seams()
-        declared = [files.json(name).get("eos_token_id") for name in ("generation_config.json", "config.json")]
+        declared = [own.get("eos_token_id") for own in (files.json("generation_config.json"), of_model)]
         groups = [entry if isinstance(entry, list) else [entry] for entry in (*declared, ids.get("eos_token"))]
         stops = {i for group in groups for i in group if i is not None}
         self.undeclared_stop = end if (end := self._end_of_turn()) not in stops else None
@@ -46,6 +47,13 @@ class Tokenizer:
         control = codec.special | {i for i in (*roles, *self.stop_ids) if i in codec.added}
         self._control = _any_of(codec.added[i] for i in sorted(control))
         self._added = _any_of(token for token in codec.added.values() if token.strip())
+
+        # Gemma 3 1B has no row for its tokenizer's last token, which stands for images. No text is encoded to that.
+        rows = of_model.get("vocab_size", self.size)
+        used = {*self.stop_ids, *ids.values(), self._bos}
+        unwritten = {i for i in codec.special - used if not any(codec.added[i] in text for text in sources.values())}
+        if rows < self.size and unwritten.issuperset(range(rows, self.size)):
+            self.size = rows
 
     def prompt(
         self, messages: chat.Messages, system_prompt: str = "default", arguments: Mapping[str, Any] | None = None

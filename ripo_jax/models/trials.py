@@ -49,13 +49,14 @@ class PackedTrial:
     size: int
     row_lengths: tuple[int, ...]
     longest: int  # of a prompt with its answer
+    has_windows: bool = False
 
     def errors(self, backend: Backend) -> list[float]:
         # Plain attention holds all the scores, and the kernels treat each head alone. So a few heads will do.
         kv_heads = min(self.kv_heads, 2)
-        return [
-            *comparisons.packed_errors(backend, self.heads // self.kv_heads * kv_heads, kv_heads, self.size).values()
-        ]
+        shape = (self.heads // self.kv_heads * kv_heads, kv_heads, self.size)
+        windows = [None, comparisons.WINDOW] if self.has_windows else [None]
+        return [error for n in windows for error in comparisons.packed_errors(backend, *shape, window=n).values()]
 
     def ways(self, backend: Backend) -> list[Work]:
         @jax.jit
@@ -111,7 +112,7 @@ class PagedTrial:
             def one(_: jax.Array, state: tuple[jax.Array, kv_cache.Cache]) -> tuple[jax.Array, kv_cache.Cache]:
                 q, cache = state
                 new = q[:, :, : self.kv_heads]
-                return attend(q, new, new, cache, jnp.int32(0))
+                return attend(q, new, new, cache, jnp.int32(0), None)
 
             return jax.lax.fori_loop(0, _CALLS, one, (q, cache))[1]
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +18,12 @@ from ripo_jax.cluster import sharding
 from ripo_jax.core import watchdog
 from ripo_jax.core.errors import UserError
 from ripo_jax.core.reuse import reused
-from ripo_jax.models import adapters
+from ripo_jax.models import adapters, tensor_names
 from ripo_jax.models.architecture import Architecture
-from ripo_jax.models.transformer import MATRICES, Transformer, Weights, is_trained
+from ripo_jax.models.transformer import MATRICES, MLP, Transformer, Weights, is_trained
 from ripo_jax.storage.hub import ModelFiles
+
+_QK_NORMS = ("q_norm", "k_norm")
 
 
 class Dim(NamedTuple):
@@ -35,9 +37,9 @@ class Dim(NamedTuple):
 class Weight(NamedTuple):
     """The description of one weight: where it is read from, and its axes."""
 
-    sources: tuple[str, ...]  # its tensors in a Hugging Face checkpoint: one, one per layer, or none
+    sources: tuple[str, ...]  # its tensors in a Hugging Face checkpoint: none, or all of its stack in order
     dims: tuple[Dim, ...]
-    stacked: bool  # whether its first axis is the layers
+    stacked: int  # how many of its first axes count tensors: none, the layers, or the layers and their experts
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,54 +49,62 @@ class Weight(NamedTuple):
         return sharding.named(mesh, tuple(dim.axis for dim in self.dims), [dim.units for dim in self.dims])
 
 
-def table(arch: Architecture) -> dict[str, Weight]:
+@functools.lru_cache(maxsize=32)  # a large mixture has tens of thousands of tensors
+def table(arch: Architecture) -> Mapping[str, Weight]:
     """Every weight of the model, under the name that the transformer and our checkpoints use."""
     embed = Dim("embed", arch.embed)
-    mlp = Dim("mlp", arch.mlp)
     vocab = Dim("vocab", arch.vocab)
+    scale = Dim(None, arch.embed)
+    layers = Dim(None, arch.layers)
+    names = arch.family.names
+    shapes = _of_a_layer(arch)
+
+    def layered(name: str, suffix: str, dims: tuple[Dim, ...]) -> Weight:
+        patterns = [f"model.layers.{i}.{names[name]}.{suffix}" for i in range(arch.layers)]
+        if not (arch.experts and name in MLP):
+            return Weight(tuple(patterns), (layers, *dims), stacked=1)
+        sources = tuple(pattern.format(expert=x) for pattern in patterns for x in range(arch.experts.count))
+        return Weight(sources, (layers, Dim("experts", arch.experts.count), *dims), stacked=2)
+
+    weights = {"embedding": Weight(("model.embed_tokens.weight",), (vocab, embed), stacked=0)}
+    weights |= {name: layered(name, "weight", shapes[name]) for name in names if name not in _QK_NORMS}
+    weights["final_norm"] = Weight(("model.norm.weight",), (scale,), stacked=0)
+    for name in arch.biased:
+        weights[f"{name}_bias"] = layered(name, "bias", (scale,) if name == "out" else shapes[name][:1])
+    weights |= {name: layered(name, "weight", shapes[name]) for name in _QK_NORMS if name in names}
+    for name in MATRICES if arch.lora_rank else ():
+        *stack, outputs, inputs = weights[name].dims
+        rank = Dim(None, arch.lora_rank)
+        weights[f"{name}_lora_a"] = Weight((), (*stack, rank, inputs), len(stack))
+        weights[f"{name}_lora_b"] = Weight((), (*stack, outputs, rank), len(stack))
+    if arch.critic:
+        weights["head"] = Weight((), (Dim(None, 1), scale), stacked=0)
+    elif not arch.tied:
+        weights["head"] = Weight(("lm_head.weight",), (vocab, embed), stacked=0)
+    return weights
+
+
+def _of_a_layer(arch: Architecture) -> dict[str, tuple[Dim, ...]]:
+    """The axes of each tensor that a layer may have."""
+    embed = Dim("embed", arch.embed)
+    mlp = Dim(None if arch.experts else "mlp", arch.mlp)  # an expert is never cut between the devices that use it
     heads = Dim("heads", arch.heads, arch.head_dim)
     kv_heads = Dim("heads", arch.kv_heads, arch.head_dim)
-    scale = Dim(None, arch.embed)
-    head_scale = Dim(None, arch.head_dim)
-
-    def single(source: str, *dims: Dim) -> Weight:
-        return Weight((source,), dims, stacked=False)
-
-    def layered(source: str, *dims: Dim) -> Weight:
-        sources = tuple(f"model.layers.{i}.{source}" for i in range(arch.layers))
-        return Weight(sources, (Dim(None, arch.layers), *dims), stacked=True)
-
-    weights = {
-        "embedding": single("model.embed_tokens.weight", vocab, embed),
-        "attention_norm": layered("input_layernorm.weight", scale),
-        "q": layered("self_attn.q_proj.weight", heads, embed),
-        "k": layered("self_attn.k_proj.weight", kv_heads, embed),
-        "v": layered("self_attn.v_proj.weight", kv_heads, embed),
-        "out": layered("self_attn.o_proj.weight", embed, heads),
-        "mlp_norm": layered("post_attention_layernorm.weight", scale),
-        "gate": layered("mlp.gate_proj.weight", mlp, embed),
-        "up": layered("mlp.up_proj.weight", mlp, embed),
-        "down": layered("mlp.down_proj.weight", embed, mlp),
-        "final_norm": single("model.norm.weight", scale),
+    one_head = Dim(None, arch.head_dim)
+    norms = ("attention_norm", "attention_out_norm", "mlp_norm", "mlp_out_norm")
+    return {
+        **dict.fromkeys(norms, (Dim(None, arch.embed),)),
+        "q": (heads, embed),
+        "k": (kv_heads, embed),
+        "v": (kv_heads, embed),
+        "out": (embed, heads),
+        "q_norm": (heads if arch.family.norms_span_heads else one_head,),
+        "k_norm": (kv_heads if arch.family.norms_span_heads else one_head,),
+        "router": (Dim(None, arch.experts.count if arch.experts else 0), embed),
+        "gate": (mlp, embed),
+        "up": (mlp, embed),
+        "down": (embed, mlp),
     }
-    if arch.qkv_bias:
-        for name, dim in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
-            weights[f"{name}_bias"] = layered(f"self_attn.{name}_proj.bias", dim)
-    if arch.out_bias:
-        weights["out_bias"] = layered("self_attn.o_proj.bias", scale)
-    if arch.qk_norm:
-        for name in "qk":
-            weights[f"{name}_norm"] = layered(f"self_attn.{name}_norm.weight", head_scale)
-    for name in MATRICES if arch.lora_rank else ():
-        layers, outputs, inputs = weights[name].dims
-        rank = Dim(None, arch.lora_rank)
-        weights[f"{name}_lora_a"] = Weight((), (layers, rank, inputs), stacked=True)
-        weights[f"{name}_lora_b"] = Weight((), (layers, outputs, rank), stacked=True)
-    if arch.critic:
-        weights["head"] = Weight((), (Dim(None, 1), scale), stacked=False)
-    elif not arch.tied:
-        weights["head"] = single("lm_head.weight", vocab, embed)
-    return weights
 
 
 def count(arch: Architecture) -> int:
@@ -128,10 +138,15 @@ def load(files: ModelFiles, arch: Architecture, mesh: Mesh, dtype: DTypeLike = j
     with tensors_of(files, arch) as tensors:
 
         def read(weight: Weight, index: Any) -> np.ndarray:
-            watchdog.progress()
             if not weight.stacked:
+                watchdog.progress()
                 return tensors[weight.sources[0]][index].astype(dtype)
-            return np.stack([tensors[source][index[1:]] for source in weight.sources]).astype(dtype)
+            sources = np.reshape(weight.sources, weight.shape[: weight.stacked])[index[: weight.stacked]]
+            part = np.empty(weight.sharding(mesh).shard_shape(weight.shape), dtype)
+            for place, source in np.ndenumerate(sources):
+                watchdog.progress()
+                part[place] = tensors[source][index[weight.stacked :]]
+            return part
 
         arrays = {
             name: jax.make_array_from_callback(weight.shape, weight.sharding(mesh), functools.partial(read, weight))
@@ -168,7 +183,7 @@ def tensors_of(files: ModelFiles, arch: Architecture) -> Iterator[dict[str, Any]
             adapters.check(files.adapter, files.path)
             if not files.find(adapters.FILE):
                 raise adapters.refusal(files.path, f"it has no {adapters.FILE}")
-        tensors = _open(map(files.require, files.shards()), stack)
+        tensors = tensor_names.usual(_open(map(files.require, files.shards()), stack))
         if files.adapter:
             adapter = _open([files.require(adapters.FILE)], stack)
             tensors = adapters.merged(tensors, adapter, files.adapter, arch.tied, files.path)

@@ -45,11 +45,17 @@ def plan(config: configs.Config, devices: str | None, median: int | None, compil
     passes = times.mean_pass(layout, sizes, prompts, answers)
     counts = {name: getattr(machines, name) for name in ("devices", "per_host", "chips", "slices")}
     return {
-        "model": {"path": config.model.path, "parameters": weights.count(arch), "dtype": layout.dtype.name},
+        "model": {
+            "path": config.model.path,
+            "parameters": weights.count(arch),
+            "active_parameters": costs.active_parameters(arch),
+            "dtype": layout.dtype.name,
+        },
         "machines": dataclasses.asdict(machines.chip) | counts,
         "mesh": dict(zip(("data", "fsdp", "tensor"), layout.shape, strict=True)),
         "suggested_mesh": suggested,
         "attention": {"train": layout.compute.attention.name, "rollout": layout.decoding.name},
+        "fallbacks": layout.fallbacks,
         "memory": {
             "resident": layout.memory.resident(),
             "rollout": layout.rollout_memory(),
@@ -61,6 +67,7 @@ def plan(config: configs.Config, devices: str | None, median: int | None, compil
         "sampler": {
             "replicas": replicas,
             "tensor": sizes.tensor,
+            "replicas_sharing_experts": sizes.spread,
             "slots": replicas * sizes.slots,
             "typical_answers": replicas * min(int(tokens // _mean_context(prompts, answers)), sizes.slots),
             "full_length_answers": replicas * min(tokens // sizes.max_tokens, sizes.slots),

@@ -46,11 +46,13 @@ def compute_type(config: Config, chip: Chip) -> np.dtype:
     return jnp.dtype(config.model.dtype.replace("auto", "float32" if chip.platform == "cpu" else "bfloat16"))
 
 
-def decoding_kernel(rollout: Rollout, arch: Architecture, chip: Chip, dtype: DTypeLike) -> backends.Backend:
-    """Before any is tried."""
+def decoding_kernel(
+    rollout: Rollout, arch: Architecture, chip: Chip, dtype: DTypeLike, max_tokens: int
+) -> backends.Backend:
+    """For sequences of up to `max_tokens`, before any is tried."""
     queries = 1 if rollout.speculate == "auto" else 1 + rollout.speculate
-    group = arch.heads // arch.kv_heads
-    return backends.choose("rollout", rollout.attention, chip, arch.head_dim, dtype, queries, group)
+    shape = backends.Shape.of(arch.within(max_tokens), dtype)
+    return backends.choose("rollout", rollout.attention, chip, shape, queries)
 
 
 def sizes_beside(
@@ -110,9 +112,10 @@ class Layout:
         mesh = sharding.abstract_mesh(self.shape)
         self.memory = Memory(arch, mesh, self.dtype, has_critic, self.objective.needs_reference, self.rule)
         self.resident = sum(self.memory.resident().values())
+        longest = rollout.max_prompt_tokens + rollout.max_new_tokens
         self.kernels: dict[backends.Section, backends.Backend] = {
-            "train": backends.choose("train", config.train.attention, chip, arch.head_dim, self.dtype),
-            "rollout": decoding_kernel(rollout, arch, chip, self.dtype),
+            "train": backends.choose("train", config.train.attention, chip, backends.Shape.of(arch, self.dtype)),
+            "rollout": decoding_kernel(rollout, arch, chip, self.dtype, longest),
             **(kernels or {}),
         }
         self.decoding = self.kernels["rollout"]
@@ -121,7 +124,7 @@ class Layout:
             machines,
             self.dtype,
             answers=(rollout.prompts + rollout.spare_prompts) * rollout.group_size,
-            max_tokens=rollout.max_prompt_tokens + rollout.max_new_tokens,
+            max_tokens=longest,
             resident=self.resident,
             slots=rollout.slots,
             tensor=rollout.tensor,
@@ -130,6 +133,19 @@ class Layout:
         self.speculation = speculation.choose(rollout.speculate, arch, chip, self.dtype, self.sizes, self.decoding)
         self._decoding_is_open = rollout.attention == "auto" and "rollout" not in (kernels or {})
         self.compute, self.packer = self._update_sizes()
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """A sentence for each use of attention in which `auto` finds that no kernel of the chip serves the model."""
+        models: dict[backends.Section, Architecture] = {"train": self.arch}
+        if self.samples:
+            models["rollout"] = self.arch.within(self.sizes.max_tokens)
+        sentences = [
+            backends.fallback(section, self.machines.chip, backends.Shape.of(arch, self.dtype))
+            for section, arch in models.items()
+            if getattr(self.config, section).attention == "auto"
+        ]
+        return list(filter(None, sentences))
 
     def most_speculation(self, sizes: sizes.Sizes) -> speculation.Speculation:
         """For estimates: a run that has yet to try its kernels may get one that takes more queries."""
@@ -260,7 +276,9 @@ class Layout:
         return sharding.make_mesh(devices, *self.shape)
 
     def sampler(self, mesh: Mesh, sampling: Sampling) -> Sampler:
-        return Sampler(self.arch, mesh, self.dtype, sampling, self.sizes, self.decoding, self.speculation)
+        return Sampler(
+            self.arch, mesh, self.dtype, sampling, self.sizes, self.decoding, self.speculation, keeps_routes=True
+        )
 
     def learner(self, mesh: Mesh, sampling: Sampling) -> Learner:
         if self.config.is_supervised:

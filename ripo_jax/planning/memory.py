@@ -13,7 +13,7 @@ from ripo_jax.learner.update_rules import UpdateRule
 from ripo_jax.models import backends, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import MATRICES, is_trained
-from ripo_jax.sampler import lookup
+from ripo_jax.sampler import lookup, replicas
 from ripo_jax.sampler.sizes import Sizes, token_bytes
 from ripo_jax.sampler.speculation import Speculation
 
@@ -53,9 +53,13 @@ class Memory:
         rows, proposals = speculation.widest(sizes)
         logits = 2 * 4 * max(sizes.slots, rows * (1 + proposals)) * arch.vocab // sizes.tensor
         table = 4 * lookup.entries(sizes.pages * sizes.page_size) if proposals else 0
-        layer = prefill * self._width * (4 * arch.embed + 2 * arch.mlp // sizes.tensor)
+        layer = (
+            prefill
+            * self._width
+            * (4 * arch.embed + 2 * self._mlp(sizes.tensor, sizes.spread) + self._visits(sizes.spread))
+        )
         return {
-            "sampler copy": self._width * weights.per_device(arch, sharding.abstract_mesh((1, 1, sizes.tensor))),
+            "sampler copy": self._width * replicas.per_device(arch, sizes.tensor, sizes.spread),
             "cache": sizes.pages * sizes.page_size * token_bytes(arch, self.dtype, sizes.tensor),
             "activations": max(logits, layer) + table,
         }
@@ -67,18 +71,21 @@ class Memory:
         tensor = self.mesh.shape["tensor"]
         heads = arch.head_dim * (arch.heads if arch.heads % tensor else arch.heads // tensor)
         kv = token_bytes(arch, self.dtype, tensor) // (arch.layers * width)
-        mlp = arch.mlp // tensor
+        mlp = self._mlp(tensor)
         vocab = arch.vocab // tensor
 
         # For each token and layer: its input, and without full recomputation the results of its products.
         products = 2 * heads + kv + 2 * mlp + arch.embed // tensor
         kept = arch.embed // tensor + {"full": 0, "light": 1, "off": 3}[compute.remat(length)] * products
+        kept += self._visits() * (compute.remat(length) == "off")
         # The peak is in the head's backward pass or in a layer's, when the layers' new gradient exists too.
         matrices = 0 if arch.lora_rank else weights.per_device(arch, self.mesh, MATRICES)
         gathered = weights.per_device(arch, sharding.abstract_mesh((1, 1, tensor)), MATRICES) // arch.layers
         head = vocab * (arch.embed * (width + 4 * (not arch.lora_rank)) + compute.head_chunk(length) * (4 + width))
         head += 3 * length * arch.embed * width
         layer = width * (matrices + 2 * gathered + length * (4 * mlp + 4 * heads + 4 * arch.embed))
+        if arch.experts:  # one matrix's gradient is summed in float32
+            layer += 2 * width * length * self._visits() + 4 * gathered // 3 * (not arch.lora_rank)
         if compute.attention == backends.XLA:
             layer += 3 * 4 * (heads // arch.head_dim) * 512 * min(length, 512)
         cast = width * matrices * (width < 4)
@@ -86,6 +93,16 @@ class Memory:
             "gradient": 4 * self._trained(arch),
             "activations": arch.layers * length * kept * width + cast + max(head, layer),
         }
+
+    def _mlp(self, tensor: int, spread: int = 1) -> int:
+        """The MLP's width for one token on one device. With experts there is room for all visits to come to it."""
+        experts = self.arch.experts
+        return spread * experts.active * self.arch.mlp if experts else self.arch.mlp // tensor
+
+    def _visits(self, spread: int = 1) -> int:
+        """What goes into a token's experts and comes out of them."""
+        experts = self.arch.experts
+        return 2 * spread * experts.active * self.arch.embed if experts else 0
 
     @property
     def _width(self) -> int:

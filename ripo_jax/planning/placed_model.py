@@ -1,6 +1,7 @@
 """A model and the devices that it runs on, before any of its weights are loaded."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.sampler.sizes import Sizes
 from ripo_jax.storage.hub import ModelFiles
 
+_log = logging.getLogger(__name__)
+
 
 @dataclasses.dataclass(frozen=True)
 class PlacedModel:
@@ -45,16 +48,23 @@ class PlacedModel:
         """One that draws as `how` says. Of `rollout` it takes only the sizes, the kernel and `speculate`."""
         machines = hardware.present([*self.mesh.devices.flat])
         sizes = sizes_beside(rollout, self.arch, machines, self.dtype, self.resident, answers, max_tokens)
-        attention = self.decoding or self._tuned_kernel(rollout, machines.chip, sizes)
+        attention = self._kernel(rollout, machines.chip, sizes)
         proposing = speculation.choose(rollout.speculate, self.arch, machines.chip, self.dtype, sizes, attention)
         sampling = self.sampling(how.temperature, how.top_p)
         return Sampler(self.arch, self.mesh, self.dtype, sampling, sizes, attention, proposing)
 
-    def _tuned_kernel(self, rollout: Rollout, chip: hardware.Chip, sizes: Sizes) -> backends.Backend:
-        """The choice for the first sampler serves those of other sizes too."""
-        key = (rollout.attention, rollout.speculate)
+    def _kernel(self, rollout: Rollout, chip: hardware.Chip, sizes: Sizes) -> backends.Backend:
+        """The choice for the first sampler serves those of other sizes too, unless only they outgrow a window."""
+        arch = self.arch.within(sizes.max_tokens)
+        if self.decoding and not (arch.window and self.decoding.windows == "no"):
+            return self.decoding
+        key = (rollout.attention, rollout.speculate, arch.window)
         if key not in self._tuned:
-            usual = decoding_kernel(rollout, self.arch, chip, self.dtype)
+            usual = decoding_kernel(rollout, arch, chip, self.dtype, sizes.max_tokens)
+            if rollout.attention == "auto" and (
+                why := backends.fallback("rollout", chip, backends.Shape.of(arch, self.dtype))
+            ):
+                _log.warning("%s", why)
             self._tuned[key] = tuning.decoding(usual, rollout, self.arch, sizes, [*self.mesh.devices.flat])
         return self._tuned[key]
 
@@ -75,6 +85,8 @@ def for_training(
     tokenizer = _tokenizer(files, arch)
     layout = Layout(config, arch, hardware.present(devices), objective, rule=rule)
     layout.check_memory()
+    for sentence in layout.fallbacks:
+        _log.warning("%s", sentence)
     layout = tuning.tuned(layout, devices, record or {})
     mesh = layout.mesh(devices)
     decoding = None if config.is_supervised else layout.decoding

@@ -15,15 +15,20 @@ def text(plan: dict[str, Any]) -> str:
         f"Sampler: {sampler['replicas']} replicas of {sampler['tensor']} device(s), with {sampler['slots']} slots and "
         f"cache for {sampler['full_length_answers']} answers of full length"
     ]
+    if (sharing := sampler["replicas_sharing_experts"]) > 1:
+        sizes.append(f"  {sharing} replicas share one copy of the experts")
+    active = model["active_parameters"]
+    of_them = f" ({active / 1e9:.3g}B for each token)" if active < model["parameters"] else ""
     decoding = [
         f"  about {sampler['typical_answers']} answers are decoded at once",
         f"  a typical pass checks {sampler['proposals']} proposals an answer, and keeps about "
         f"{sampler['tokens_per_pass']:.2g} token(s), if they are right as often as in recorded maths answers",
     ]
     lines = [
-        f"{model['path']}: {model['parameters'] / 1e9:.3g}B parameters, computed in {model['dtype']}",
+        f"{model['path']}: {model['parameters'] / 1e9:.3g}B parameters{of_them}, computed in {model['dtype']}",
         f"{_machines(machines)}; mesh {_mesh(plan['mesh'])}",
         f"Attention: {plan['attention']['train']} for training, {plan['attention']['rollout']} for decoding",
+        *plan["fallbacks"],
         "",
         *_memory(plan),
         "",

@@ -104,7 +104,7 @@ def _forward(layout: Layout, prompts: np.ndarray, answers: np.ndarray) -> float:
 def _sampling(layout: Layout, sizes: Sizes, prompts: np.ndarray, answers: np.ndarray) -> float:
     """Prefill, and then passes that all have the mean batch. Uneven ones would take longer."""
     passes = mean_pass(layout, sizes, prompts, answers)
-    time = PassTime.of(layout.arch, layout.machines.chip, layout.dtype, sizes.tensor)
+    time = PassTime.of(layout.arch, layout.machines.chip, layout.dtype, sizes.tensor, sizes.spread)
     prefill = _forward(layout, prompts, np.ones((len(prompts), 1)))
     return prefill + passes.number * time.seconds(passes.rows, passes.context, passes.proposals)
 

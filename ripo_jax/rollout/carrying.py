@@ -10,7 +10,7 @@ from ripo_jax.core.episodes import Group
 
 def older(group: Group) -> Group:
     """The group after an update, when all of its tokens are an earlier policy's."""
-    episodes = [dataclasses.replace(episode, carried=len(episode.tokens)) for episode in group.episodes]
+    episodes = [dataclasses.replace(episode, carried=len(episode.tokens), routes=None) for episode in group.episodes]
     return dataclasses.replace(group, episodes=episodes, age=group.age + 1)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ripo_jax.core.episodes import Episode
+from ripo_jax.core.episodes import Episode, Routes
 
 
 @dataclasses.dataclass(eq=False)
@@ -17,6 +17,7 @@ class SharedPrompt:
     tokens: list[int]
     pages: list[int] | None = None  # hold tokens[:-1]; None while they are not cached
     is_seen: bool = False  # by the table that proposals come from
+    routes: np.ndarray | None = None  # `Routes.prompt`
 
     @functools.cached_property
     def label(self) -> int:
@@ -39,6 +40,8 @@ class Draft:
     shared: list[int] = dataclasses.field(default_factory=list)  # the prompt's full pages
     own: list[int] = dataclasses.field(default_factory=list)  # the pages that follow those
     seen: int = 0  # how many of its tokens are in the table that proposals come from
+    routes: list[np.ndarray] = dataclasses.field(default_factory=list)  # `Routes.answer`, in parts
+    routed: int = 0  # their length together
 
     @property
     def position(self) -> int:
@@ -58,18 +61,27 @@ class Draft:
         self.logp += logp
         self.entropy += entropy
 
+    def add_routes(self, routes: np.ndarray) -> None:
+        self.routes.append(routes)
+        self.routed += len(routes)
+
     def cut(self, length: int) -> None:
         del self.tokens[length:], self.logp[length:], self.entropy[length:]
         self.seen = min(self.seen, length)
+        if length < self.routed:
+            self.routes = [np.concatenate(self.routes)[:length]]
+            self.routed = length
 
     def episode(self) -> Episode:
         """Its tokens as arrays, with no reward yet."""
+        of_prompt = self.prompt.routes
         return Episode(
             tokens=np.array(self.tokens, np.int32),
             logp=np.array(self.logp, np.float32),
             entropy=np.array(self.entropy, np.float32),
             mask=np.ones(len(self.tokens), bool),
             finished=self.finished,
+            routes=Routes(of_prompt, np.concatenate(self.routes)) if self.routes and of_prompt is not None else None,
         )
 
 

@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ripo_jax.cluster import sharding
 from ripo_jax.models import attention
+from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.backends import Backend
 from ripo_jax.models.kernels.xla import Siblings
 from ripo_jax.models.kv_cache import Cache
@@ -37,6 +39,7 @@ class Drawn(NamedTuple):
     tokens: jax.Array  # [passes, B, 1 + proposals]
     logp: jax.Array  # the same
     entropy: jax.Array  # the same
+    routes: Any = None  # with experts, [passes, B, 1 + proposals, L, A]: of the token that each was drawn after
 
 
 class ReplicaState(NamedTuple):
@@ -53,11 +56,13 @@ class _Progress(NamedTuple):
     drawn: Drawn
 
 
-def prefill(model: Transformer, cache: Cache, pieces: Pieces) -> tuple[Cache, None]:
+def prefill(model: Transformer, cache: Cache, pieces: Pieces) -> tuple[Cache, Any]:
+    """With experts it also gives the tokens' routes, [B, page size, L, A]."""
     offsets = jnp.arange(pieces.tokens.shape[1])
     positions = pieces.start[:, None] + offsets
     attend = attention.paged(pieces.tables, positions, offsets < pieces.length[:, None])
-    return model(pieces.tokens, positions, attend, cache, dtype=cache.dtype)[1], None
+    _, cache, routes = model(pieces.tokens, positions, attend, cache, dtype=cache.dtype)
+    return cache, _compact(model.arch, routes)
 
 
 def copy_pages(_: None, cache: Cache, pairs: jax.Array) -> tuple[Cache, None]:
@@ -91,16 +96,16 @@ def decode(
     model, key, floor = shared
     offsets = jnp.arange(1 + proposals)
 
-    def draw(inputs: jax.Array, slots: Slots, cache: Cache) -> tuple[list[jax.Array], Cache]:
+    def draw(inputs: jax.Array, slots: Slots, cache: Cache) -> tuple[list[Any], Cache]:
         positions = slots.position[:, None] + offsets
         attend = attention.paged(slots.tables, positions, offsets < slots.budget[:, None], backend, slots.siblings)
-        hidden, cache = model(inputs, positions, attend, cache, dtype=cache.dtype)
+        hidden, cache, routes = model(inputs, positions, attend, cache, dtype=cache.dtype)
         logits = sampling.distribution.logits(hidden, model.head_matrix())
         # A replica's devices trade their parts of the vocabulary for whole rows, and each draws for its own.
         logits = sharding.constrain(logits.reshape(inputs.size, -1), "tokens", None)
         samples = jnp.repeat(slots.sample, len(offsets))
         new = jax.vmap(sampling.draw_at, (0, None, 0, 0))(logits, key, samples, positions.ravel())
-        return [x.reshape(inputs.shape) for x in new], cache
+        return [*(x.reshape(inputs.shape) for x in new), _compact(model.arch, routes)], cache
 
     def one_pass(before: _Progress) -> _Progress:
         slots = before.slots
@@ -108,7 +113,7 @@ def decode(
         inputs = slots.recent[:, -1:]
         if proposals:
             inputs = jnp.hstack([inputs, lookup.propose(table, slots.group, slots.recent, proposals)])
-        (tokens, logp, entropy), cache = draw(inputs, slots, cache)
+        (tokens, logp, entropy, routes), cache = draw(inputs, slots, cache)
 
         stops = jnp.isin(tokens, jnp.array(sampling.stop_ids, jnp.int32))
         accepted = jnp.cumprod((tokens[:, :-1] == inputs[:, 1:]) & ~stops[:, :-1], axis=1).sum(axis=1)
@@ -123,7 +128,7 @@ def decode(
             budget=jnp.where(has_stopped, 0, slots.budget - kept),
         )
         drawn = jax.tree.map(
-            lambda x, new: x.at[before.passes].set(new), before.drawn, Drawn(kept, tokens, logp, entropy)
+            lambda x, new: x.at[before.passes].set(new), before.drawn, Drawn(kept, tokens, logp, entropy, routes)
         )
         return _Progress(before.passes + 1, slots, ReplicaState(cache, table), drawn)
 
@@ -135,5 +140,12 @@ def decode(
     blank = Drawn(
         jnp.zeros(shape[:2], jnp.int32), *(jnp.zeros(shape, dtype) for dtype in ("int32", "float32", "float32"))
     )
+    if experts := model.arch.experts:
+        blank = blank._replace(routes=_compact(model.arch, jnp.zeros((*shape, model.arch.layers, experts.active))))
     done = jax.lax.while_loop(is_busy, one_pass, _Progress(jnp.int32(0), slots, state, blank))
     return done.state, done.drawn
+
+
+def _compact(arch: Architecture, routes: Any) -> jax.Array | None:
+    """A step keeps them for every token, so up to 256 experts they take a byte each."""
+    return routes.astype(np.min_scalar_type(arch.experts.count - 1)) if arch.experts else None

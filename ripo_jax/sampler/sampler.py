@@ -1,6 +1,7 @@
 """Runs the schedulers' plans on the devices."""
 
 import collections
+import operator
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,12 +19,12 @@ from ripo_jax.models import backends, kv_cache
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.kv_cache import Cache, spread_kv_heads
 from ripo_jax.models.transformer import Transformer
-from ripo_jax.sampler import drafts, lookup, programs
+from ripo_jax.sampler import drafts, lookup, programs, replicas
 from ripo_jax.sampler.drafts import Draft, SharedPrompt
 from ripo_jax.sampler.ending import Ending, Fate
 from ripo_jax.sampler.inputs import Inputs
 from ripo_jax.sampler.programs import ReplicaState
-from ripo_jax.sampler.replicas import Replicas
+from ripo_jax.sampler.routes import Recorder
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.sampler.scheduler import Plan, Scheduler
 from ripo_jax.sampler.sizes import Sizes
@@ -38,7 +39,7 @@ _STRETCHES = 64  # of text that one dispatch enters in a replica's table
 
 Stream = Generator[list[Draft], None, None]  # after each dispatch, the answers that it ended
 
-_replicas = reused(Replicas)
+_replicas = reused(replicas.Replicas)
 
 
 class _Demand(NamedTuple):
@@ -69,12 +70,16 @@ class Sampler:
         sizes: Sizes,
         attention: backends.Backend = backends.XLA,
         speculation: Speculation = PLAIN,
+        keeps_routes: bool = False,
     ) -> None:
+        """With `keeps_routes`, the answers of a mixture of experts say which ones their tokens visited."""
+        arch = arch.within(sizes.max_tokens)
+        self._keeps_routes = keeps_routes and bool(arch.experts)
         self._sampling = sampling
         self._speculation = speculation
         self._can_share_reads = attention == backends.XLA and sizes.siblings > 1
         self.sizes = sizes
-        self.replicas = _replicas(arch, mesh, dtype, sizes.tensor, sizes.unrolled)
+        self.replicas = _replicas(arch, mesh, dtype, sizes.tensor, sizes.unrolled, sizes.spread)
         self._mesh = self.replicas.mesh
         self.slots = len(self.replicas) * sizes.slots
         self._inputs = Inputs(len(self.replicas), sizes)
@@ -127,6 +132,7 @@ class Sampler:
             if not 0 < len(draft.prompt.tokens) <= (room := sizes.max_tokens - draft.limit):
                 raise ValueError(f"A prompt has {len(draft.prompt.tokens)} tokens, not 1 to {room}.")
         schedulers = {r: Scheduler(queue, sizes.slots, sizes.pages, sizes.page_size, sizes.passes) for r in own}
+        recorders = {r: Recorder(sizes.page_size) for r in own if self._keeps_routes}
         shares_reads = self._can_share_reads and any(hosts.gather(lambda: self._inputs.has_long_prompts(lists)))
         model = self.replicas.copy(model)
         key = sharding.put(key, sharding.replicated(self._mesh))
@@ -144,7 +150,7 @@ class Sampler:
                 rows, floor = sizes.decode_batch(demand.running, demand.backlog)
                 proposals = self._speculation.proposals(rows, demand.context, acceptance)
                 with jax.set_mesh(self._mesh):
-                    cache = self._run_prefill(model, cache, plans, demand)
+                    cache = self._run_prefill(model, cache, plans, demand, recorders)
                     if proposals:
                         table = self._run_remember(table, schedulers, by_prompt)
                     shared = (model, key, np.int32(floor))
@@ -152,8 +158,8 @@ class Sampler:
                     (cache, table), drawn = self._run_decode(shared, ReplicaState(cache, table), slots, proposals)
                 acceptance.count(np.asarray(drawn.kept), proposals)
                 for r, scheduler in schedulers.items():
-                    own_drawn = programs.Drawn(*(x[r] for x in drawn))
-                    ended += _settle(scheduler, _record(scheduler, own_drawn, ending))
+                    own_drawn = jax.tree.map(operator.itemgetter(r), drawn)
+                    ended += _settle(scheduler, _record(scheduler, own_drawn, ending, recorders.get(r)))
                     scheduler.horizon = sizes.passes * (1 + proposals)
             unparked = ending.unparked(wait=not demand.running)
             for scheduler in schedulers.values():
@@ -181,12 +187,17 @@ class Sampler:
                 traced["remember"] = self._remember.trace(None, state.table, inputs.stretches(_STRETCHES, {}))
             return traced
 
-    def _run_prefill(self, model: Transformer, cache: Cache, plans: dict[int, Plan], demand: _Demand) -> Cache:
+    def _run_prefill(
+        self, model: Transformer, cache: Cache, plans: dict[int, Plan], demand: _Demand, recorders: dict[int, Recorder]
+    ) -> Cache:
         sizes = self.sizes
         for first in range(0, demand.pieces, sizes.prefill_rows):
             rows = next(n for n in sizes.prefill_batches if n >= min(demand.pieces - first, sizes.prefill_rows))
-            batch = self._inputs.pieces(rows, {r: plan.pieces[first : first + rows] for r, plan in plans.items()})
-            cache, _ = self._prefill(model, cache, self._put(batch))
+            pieces = {r: plan.pieces[first : first + rows] for r, plan in plans.items()}
+            batch = self._inputs.pieces(rows, pieces)
+            cache, routes = self._prefill(model, cache, self._put(batch))
+            for r, recorder in recorders.items():
+                recorder.prefilled(pieces[r], np.asarray(routes)[r])
             self.counts["prefill_tokens"] += int(batch.length.sum())
         if demand.copies:
             pairs = self._inputs.copies(sizes.slots, {r: plan.copies for r, plan in plans.items()})
@@ -227,13 +238,17 @@ class Sampler:
         return sharding.put(inputs, self._by_replica)
 
 
-def _record(scheduler: Scheduler, drawn: programs.Drawn, ending: Ending) -> list[tuple[Draft, Fate]]:
+def _record(
+    scheduler: Scheduler, drawn: programs.Drawn, ending: Ending, recorder: Recorder | None
+) -> list[tuple[Draft, Fate]]:
     """Appends what one replica drew to its answers."""
     queries = drawn.tokens.shape[-1]
     is_kept = np.arange(queries) < drawn.kept[..., None]
     fates = []
     for b, draft in enumerate(scheduler.running):
-        tokens, logp, entropy = (x[:, b][is_kept[:, b]].tolist() for x in drawn[1:])
+        tokens, logp, entropy = (x[:, b][is_kept[:, b]].tolist() for x in (drawn.tokens, drawn.logp, drawn.entropy))
+        if recorder:
+            recorder.decoded(draft, drawn.routes[:, b][is_kept[:, b]])
         draft.append(tokens, logp, entropy)
         if queries > 1:  # the device has entered them in its table
             draft.seen = len(draft.tokens)
@@ -279,16 +294,21 @@ def _per_replica(placed: Any, program: Callable[..., tuple[Any, Any]], *settings
         own = jax.tree.map(lambda x: x[0], sliced)
         return jax.tree.map(lambda x: x[None], program(*settings, shared, *own))
 
-    on_slice.__name__ = program.__name__  # for profiles and compilation logs
-    rows = PartitionSpec(sharding.RULES["rows"])
-    mapped = jax.shard_map(
-        on_slice,
-        mesh=mesh,
-        in_specs=(PartitionSpec(), rows, rows),
-        out_specs=rows,
-        axis_names=frozenset(sharding.RULES["rows"]),  # the tensor axis is left to the compiler
-        check_vma=False,
-    )
+    def cut(part: Any) -> Any:
+        return replicas.by_replica(part) if isinstance(part, Transformer) else PartitionSpec()
+
+    def mapped(shared: Any, state: Any, inputs: Any) -> Any:
+        rows = PartitionSpec(sharding.RULES["rows"])
+        return jax.shard_map(
+            on_slice,
+            mesh=mesh,
+            in_specs=(jax.tree.map(cut, shared, is_leaf=lambda part: isinstance(part, Transformer)), rows, rows),
+            out_specs=rows,
+            axis_names=frozenset(sharding.RULES["rows"]),  # the tensor axis is left to the compiler
+            check_vma=False,
+        )(shared, state, inputs)
+
+    mapped.__name__ = program.__name__  # for profiles and compilation logs
     options = _GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None
     outputs = (placed, sharding.replicated(mesh))
     return jax.jit(mapped, donate_argnums=1, out_shardings=outputs, compiler_options=options)

@@ -5,13 +5,13 @@ import dataclasses
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ripo_jax.cluster import sharding
 from ripo_jax.cluster.hardware import Chip, Machines
 from ripo_jax.core.errors import UserError
 from ripo_jax.models import weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.kernels.xla import PAGES_PER_BLOCK
 from ripo_jax.models.kv_cache import spread_kv_heads
+from ripo_jax.sampler import replicas
 from ripo_jax.sampler.scheduler import fewest_pages, pages_for
 
 _CPU_CACHE_BYTES = 2**31
@@ -35,6 +35,7 @@ class Sizes:
     passes: int = 16  # the most in one decode dispatch
     unrolled: bool = False  # layers; under a scan, a GPU or CPU copies each layer's weights for every token
     siblings: int = 1  # the most answers that XLA's attention serves with one read of their prompt
+    spread: int = 1  # replicas that share one copy of the experts
 
     @property
     def table_width(self) -> int:
@@ -93,23 +94,25 @@ def choose(
     memory = machines.chip.memory
     per_host = machines.per_host
 
-    def copy(tensor: int) -> int:
-        return weights.per_device(arch, sharding.abstract_mesh((1, 1, tensor))) * jnp.dtype(dtype).itemsize
+    def copy(tensor: int, spread: int = 1) -> int:
+        return replicas.per_device(arch, tensor, spread) * jnp.dtype(dtype).itemsize
 
     if tensor is None:
         divisors = [n for n in range(1, per_host + 1) if per_host % n == 0]
         tensor = next((n for n in divisors if not memory or copy(n) <= memory / 4), per_host)
     elif per_host % tensor:
         raise UserError(f"rollout.tensor is {tensor}, but must divide the devices of one host, which has {per_host}.")
-    replicas = machines.devices // tensor
-    slots = -(-min(slots or replicas * (256 if memory else 64), answers) // replicas)
+    spreads = _spreads(arch, machines, tensor)
+    spread = next((n for n in spreads if not memory or copy(tensor, n) <= memory / 4), spreads[-1])
+    count = machines.devices // tensor
+    slots = -(-min(slots or count * (256 if memory else 64), answers) // count)
 
     page_size = 64 if memory else min(max(-(-max_tokens // PAGES_PER_BLOCK), 8), 16)  # a block is read whole
     fewest = fewest_pages(max_tokens, page_size)
     if machines.chip.platform == "tpu":
         slots = min(slots, max(_TPU_TABLE_ENTRIES // fewest, 1))
     if cache_tokens is None:
-        room = _FILL * memory - resident - copy(tensor) if memory else _CPU_CACHE_BYTES / per_host
+        room = _FILL * memory - resident - copy(tensor, spread) if memory else _CPU_CACHE_BYTES / per_host
         pages = max(fewest, int(room // (page_size * token_bytes(arch, dtype, tensor))))
     elif cache_tokens < max_tokens:
         raise UserError(f"rollout.cache_tokens is {cache_tokens}, but one prompt and answer may need {max_tokens}.")
@@ -118,5 +121,15 @@ def choose(
     pages = min(pages, slots * fewest)
     prefill_rows = pages_for(2048 if memory else 128, page_size)
     unrolled = machines.chip.platform == "gpu" or (takes_cpu_paths(arch, machines) and max_tokens >= _LONG_SEQUENCE)
+    unrolled |= bool(arch.experts) and not is_toy(arch, machines.chip)  # a scan would copy even those that are idle
     siblings = _SIBLINGS if slots >= _SIBLINGS and not is_toy(arch, machines.chip) else 1
-    return Sizes(tensor, slots, pages, page_size, max_tokens, prefill_rows, unrolled=unrolled, siblings=siblings)
+    return Sizes(
+        tensor, slots, pages, page_size, max_tokens, prefill_rows, unrolled=unrolled, siblings=siblings, spread=spread
+    )
+
+
+def _spreads(arch: Architecture, machines: Machines, tensor: int) -> list[int]:
+    """The numbers of replicas that can share the experts evenly, within one TPU slice."""
+    in_slice = machines.devices // machines.slices // tensor
+    experts = arch.experts.count if arch.experts else 1
+    return [1, *(n for n in range(2, in_slice + 1) if in_slice % n == experts % (n * tensor) == 0)]

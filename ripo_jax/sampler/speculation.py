@@ -33,33 +33,45 @@ _FLOAT32_SLOWDOWN = 16  # of an accelerator's products
 class PassTime:
     """The least seconds of one pass on one replica. Where a chip's speeds are unknown, only their ratios count."""
 
-    weights: float  # to read them
+    weights: float  # to read them, but for experts
     products: float  # to multiply one token by them
     cache: float  # to read one cached token
     attention: float  # for one token to attend to a cached one
     draw: float  # to write one token's logits and read them back
+    experts: float = 0.0  # to read all that the replica holds
+    unvisited: float = 0.0  # the chance that an expert gets no visit, for each token of the replica's pass
+    windowed: float = 0.0  # the share of the layers that read only a `window` of each context
+    window: int = 0
 
     @classmethod
-    def of(cls, arch: Architecture, chip: Chip, dtype: DTypeLike, tensor: int) -> "PassTime":
+    def of(cls, arch: Architecture, chip: Chip, dtype: DTypeLike, tensor: int, spread: int = 1) -> "PassTime":
         width = jnp.dtype(dtype).itemsize
         is_cpu = chip.platform == "cpu"
         bandwidth = chip.bandwidth or 1.0
         flops = chip.flops or bandwidth * (_CPU_BALANCE if is_cpu else _ACCELERATOR_BALANCE)
         if width == 4 and not is_cpu:
             flops /= _FLOAT32_SLOWDOWN
-        parameters = costs.weights_read(arch) / tensor
+        experts = costs.expert_parameters(arch) / tensor
+        others = costs.weights_read(arch) / tensor - experts
+        active = arch.experts.active / arch.experts.count if arch.experts else 0
         return cls(
-            weights=parameters * width / bandwidth,
-            products=2 * parameters / flops,
+            weights=others * width / bandwidth,
+            products=2 * (others + active * experts) / flops,
             cache=token_bytes(arch, dtype, tensor) / bandwidth,
             attention=4 * arch.layers * arch.heads * arch.head_dim / tensor / flops,
             draw=2 * 4 * arch.vocab / tensor / bandwidth,
+            experts=experts / spread * width / bandwidth,
+            unvisited=(1 - active) ** spread,
+            windowed=sum(arch.windowed) / arch.layers,
+            window=arch.window or 0,
         )
 
     def seconds(self, rows: float, context: float, proposals: int) -> float:
         """For a batch of `rows` with `context` cached tokens in all. Each part waits for memory or for arithmetic."""
         queries = 1 + proposals
-        layers = max(self.weights, rows * queries * self.products)
+        visited = 1 - self.unvisited ** (rows * queries)  # if the routing is even
+        layers = max(self.weights + visited * self.experts, rows * queries * self.products)
+        context -= self.windowed * max(context - rows * self.window, 0)
         return layers + context * max(self.cache, queries * self.attention) + rows * queries * self.draw
 
 
@@ -126,6 +138,6 @@ def choose(
     queries = attention.most_queries(arch.heads // arch.kv_heads)
     return Speculation(
         options=tuple(n for n in AUTO if n == 0 or n < queries),
-        time=PassTime.of(arch, chip, dtype, sizes.tensor),
+        time=PassTime.of(arch, chip, dtype, sizes.tensor, sizes.spread),
         most_tokens=_MOST_LOGITS * (chip.memory or math.inf) / (4 * arch.vocab / sizes.tensor),
     )

@@ -96,13 +96,13 @@ def _loss(now: Weights, arch: Architecture, batch: list[jax.Array]) -> jax.Array
     )
     losses = []
     for tokens in batch:
-        hidden, _ = model(tokens[:, :-1], jnp.arange(tokens.shape[1] - 1)[None], _causal)
+        hidden = model(tokens[:, :-1], jnp.arange(tokens.shape[1] - 1)[None], _causal).hidden
         logits = hidden[:, _PROMPT_TOKENS - 1 :] @ model.head_matrix().T
         losses.append(optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, _PROMPT_TOKENS:]).ravel())
     return jnp.concatenate(losses).mean()
 
 
-def _causal(q: jax.Array, k: jax.Array, v: jax.Array, cache: None, _: jax.Array) -> tuple[jax.Array, None]:
+def _causal(q: jax.Array, k: jax.Array, v: jax.Array, cache: None, *_: Any) -> tuple[jax.Array, None]:
     return jax.nn.dot_product_attention(q, k, v, is_causal=True), cache
 
 

@@ -26,7 +26,9 @@ from ripo_jax.training import checksums, orbax_errors, stored_groups, stored_opt
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MARKER = "commit_success.txt"  # orbax's: a step's folder counts once it has this
-_READING_GB = 32  # orbax refuses an array whose part on one host is larger than this
+# orbax reads this much at a time, and refuses a larger array. One matrix of all a mixture's experts may be larger.
+_READING_GB = 32
+_ANY_SIZE_GB = 10**6
 orbax_errors.silence_repeats()
 
 
@@ -125,7 +127,9 @@ class Checkpoint:
         return record
 
     def _item(self, item: str, like: Any) -> Any:
-        with ocp.Checkpointer(ocp.StandardCheckpointHandler(restore_concurrent_gb=_READING_GB)) as reader:
+        largest = max((x.size * x.dtype.itemsize for x in jax.tree.leaves(like) if hasattr(x, "dtype")), default=0)
+        at_a_time = max(_READING_GB, largest // 10**9 + 1)
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler(restore_concurrent_gb=at_a_time)) as reader:
             return self._verified(item, reader.restore(self.path / item, args=ocp.args.StandardRestore(like)))
 
     def _array(self, item: str, path: str, like: jax.ShapeDtypeStruct | None = None) -> Any:
@@ -137,7 +141,7 @@ class Checkpoint:
 
         how = ocp.ArrayRestoreArgs(sharding=like.sharding) if like else ocp.RestoreArgs(restore_type=np.ndarray)
         args = ocp.args.PyTreeRestore(nested(0), restore_args=nested(how), partial_restore=True)
-        with contextlib.closing(ocp.PyTreeCheckpointHandler(restore_concurrent_gb=_READING_GB)) as handler:
+        with contextlib.closing(ocp.PyTreeCheckpointHandler(restore_concurrent_gb=_ANY_SIZE_GB)) as handler:
             (array,) = jax.tree.leaves(self._verified(item, handler.restore(self.path / item, args=args)))
         if like and array.shape != like.shape:
             raise UserError(f"{path} is {array.shape} in {self.path}, but {like.shape} in the model.")

@@ -52,14 +52,22 @@ def _kernels(layout: Layout) -> Iterator[Finding]:
     queries = [1 + proposals for proposals in layout.speculation.options]
     length = 1024 if training == backends.XLA else 2048
 
-    def decoding_errors() -> dict[str, float]:
-        return {f"{n} queries": comparisons.paged_errors(decoding, *shape, queries=n)["output"] for n in queries}
+    def windows(backend: backends.Backend) -> list[int | None]:
+        return [None, comparisons.WINDOW] if layout.arch.window and backend.windows != "no" else [None]
+
+    def training_errors() -> list[dict[str, float]]:
+        return [comparisons.packed_errors(training, *shape, length, window=w) for w in windows(training)]
+
+    def decoding_errors() -> list[dict[str, float]]:
+        return [
+            comparisons.paged_errors(decoding, *shape, queries=n, window=w) for n in queries for w in windows(decoding)
+        ]
 
     for label, compare in (
-        (f"training attention ({training.label})", lambda: comparisons.packed_errors(training, *shape, length)),
+        (f"training attention ({training.label})", training_errors),
         (f"decoding attention ({decoding.label})", decoding_errors),
     ):
-        errors = [error for host in hosts.gather(compare) for error in host.values()]
+        errors = [error for host in hosts.gather(compare) for errors in host for error in errors.values()]
         good = all(error < comparisons.TOLERANCE for error in errors)
         yield f"{label} differs from plain attention by {max(errors):.1e}, of {comparisons.TOLERANCE} allowed", good
 

@@ -18,7 +18,7 @@ from etils import epath
 from ripo_jax import config as configs
 from ripo_jax import storage
 from ripo_jax.core.errors import UserError
-from ripo_jax.models import chat, identity, weights
+from ripo_jax.models import chat, families, identity, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.tokenizer import TOOL_TEMPLATE, Tokenizer
 from ripo_jax.planning.layout import architecture
@@ -62,7 +62,7 @@ def write(out: str | os.PathLike[str], config: configs.Config, files: ModelFiles
     folder = storage.path(out)
     with storage.explained(folder):
         _leftovers(folder)
-    settings = files.json("config.json", required=True)
+    settings = families.text_settings(files.json("config.json", required=True))
     tokenizer = Tokenizer(files)
     arch = architecture(config, settings)
 
@@ -120,13 +120,18 @@ def _tensors(arch: Architecture, name: str, trained: Trained, base: dict[str, An
         whole = trained(name)
         if whole.shape != table[name].shape:
             raise UserError(f"The checkpoint's {name} is {whole.shape}, but the model's is {table[name].shape}.")
-        yield from whole if table[name].stacked else [whole]
+        yield from _unstacked(table[name], whole)
     elif f"{name}_lora_a" in table:
-        layers = zip(table[name].sources, trained(f"{name}_lora_a"), trained(f"{name}_lora_b"), strict=True)
-        for source, a, b in layers:
+        factors = (_unstacked(table[name], trained(f"{name}_lora_{letter}")) for letter in "ab")
+        for source, a, b in zip(table[name].sources, *factors, strict=True):
             yield base[source][:].astype(np.float32) + arch.lora_alpha / arch.lora_rank * (b @ a)
     else:
         yield from (base[source][:] for source in table[name].sources)
+
+
+def _unstacked(weight: weights.Weight, whole: np.ndarray) -> np.ndarray:
+    """With one axis for all its tensors."""
+    return whole.reshape(-1, *whole.shape[weight.stacked :])
 
 
 def _write_weights(

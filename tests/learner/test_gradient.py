@@ -177,25 +177,29 @@ def test_a_call_for_each_layer_changes_nothing(case, remat, tied, tmp_path, monk
 
 def test_a_call_for_each_layer_follows_a_model_with_other_stages(tmp_path, monkeypatch):
     monkeypatch.setattr(transformer, "embed", lambda arch, rows: jnp.tanh(3 * rows))
-    monkeypatch.setattr(transformer, "final_norm", lambda arch, scale, x: transformer.rms_norm(x, 1 + scale, 0.1))
+    monkeypatch.setattr(transformer, "final_norm", lambda arch, scale, x: transformer.rms_norm(arch, 1 + scale, x))
     old = tiny.load(tiny.write_model(tmp_path, rms_norm_eps=0.0123))  # so that no other test shares its programs
     objective, groups, model = objectives.make("ripo"), sampled_by(old), shifted(old, 0.03)
     grads, _ = accumulated(objective, model, old, groups, tokens=96, layerwise=True)
     assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
 
 
+@pytest.mark.parametrize("family", ["qwen2_tied", "qwen3_moe"])
 @pytest.mark.parametrize("remat", ["off", "light"])
-def test_a_layer_keeps_no_copy_of_its_matrices(old, remat):
-    stack, row = old.stack(), np.zeros((1, 5), np.int32)
-    _, kept = layerwise._layer.eval_shape(
-        old.arch, remat, stack, 0, np.zeros((1, 5, 32), "f"), rope(old.arch, row), row
-    )
+def test_a_layer_keeps_no_copy_of_its_matrices(family, remat, tmp_path):
+    model = tiny.load(tiny.write_model(tmp_path, **tiny.FAMILIES[family]))
+    stack, row = model.stack(), np.zeros((1, 5), np.int32)
+    inputs = np.zeros((1, 5, 32), "f"), (rope(model.arch, row), row, None)
+    _, kept, _ = layerwise._layer.eval_shape(model.arch, remat, stack, 0, *inputs)
     assert not {leaf.shape for leaf in jax.tree.leaves(kept)} & {stack[name].shape[1:] for name in MATRICES}
 
 
-def segments_only(q, k, v, until):
+def segments_only(q, k, v, until, window=None):
     """Reads the mask as splash attention and cuDNN do."""
-    return jax.nn.dot_product_attention(q, k, v, mask=until[:, None, :, None] == until[:, None, None], is_causal=True)
+    same = until[:, None, :, None] == until[:, None, None]
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=same, is_causal=True, local_window_size=window and (window - 1, 0)
+    )
 
 
 class SegmentBackend(backends.Backend):
@@ -337,7 +341,7 @@ def test_in_bfloat16_carried_tokens_are_scored_anew_and_fresh_ones_only_if_asked
 
 def test_only_answers_with_a_carried_token_and_a_gradient_cost_a_forward_pass(old, monkeypatch):
     packed, pack = [], Packer.pack
-    monkeypatch.setattr(Packer, "pack", lambda *args: (packed.append(args[2].tolist()), pack(*args))[1])
+    monkeypatch.setattr(Packer, "pack", lambda *args, **how: (packed.append(args[2].tolist()), pack(*args, **how))[1])
     minibatch, _ = with_carried(objectives.make("ripo"), old, old, sampled_by(old))
     assert packed == [] and minibatch.batch.importance is None
     with_carried(objectives.make("ripo"), old, old, partly_carried(old)[0])

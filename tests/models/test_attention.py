@@ -45,6 +45,13 @@ def test_hopper_packed(hopper):
     assert_small(comparisons.packed_errors(backends.HOPPER_PACKED, 4, 2, 128, length=384))
 
 
+@pytest.mark.slow
+def test_hopper_packed_with_a_window(hopper):
+    backend = backends.choose("train", "auto", hardware.named("h100:1").chip, backends.Shape(128, "bfloat16", 40))
+    assert backend.name == "mosaic"
+    assert_small(comparisons.packed_errors(backend, 1, 1, 128, length=512, window=40))
+
+
 @pytest.mark.parametrize(
     ("lengths", "queries"),
     [((1, 64, 200), 8), ((1, 64, 400), 1), ((2, 65, 258), 4)],
@@ -65,6 +72,12 @@ def test_hopper_paged(lengths, queries, hopper):
 )
 def test_splash(length, settings, interpreted_splash):
     assert_small(comparisons.packed_errors(backends.SPLASH.using(**settings), 2, 1, 64, length, jnp.float32), 1e-5)
+
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_splash_with_a_window_and_heads_of_256(fused, interpreted_splash):
+    backend = backends.SPLASH.using(block=128, fused=fused)
+    assert_small(comparisons.packed_errors(backend, 2, 1, 256, 512, jnp.float32, window=70), 1e-5)
 
 
 @pytest.fixture
@@ -114,6 +127,13 @@ def test_xla():
     assert_small(comparisons.paged_errors(backends.XLA, 4, 2, 8, (2, 65, 258), jnp.float32, queries=4), 1e-5)
 
 
+@pytest.mark.parametrize("window", [1, 33, 100])
+def test_xla_with_a_window(window):
+    """Some answers see a part of the prompt that they share."""
+    assert_small(comparisons.packed_errors(backends.XLA, 4, 2, 8, 430, jnp.float32, window + 1), 1e-5)
+    assert_small(comparisons.paged_errors(backends.XLA, 4, 2, 8, (2, 65, 258, 900), jnp.float32, 4, window), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("backend", "devices", "queries", "calls"),
     [
@@ -129,7 +149,7 @@ def test_several_queries_lower_to_one_call_of_a_kernel_or_else_to_xla(backend, d
     """With 7 query heads to a key/value head, 9 queries fit the Hopper kernel's 64 rows."""
 
     def attend(q, k, cache, tables, positions):
-        return attention.paged(tables, positions, positions > 0, backend)(q, k, k, cache, jnp.int32(1))
+        return attention.paged(tables, positions, positions > 0, backend)(q, k, k, cache, jnp.int32(1), None)
 
     q, k = (jax.ShapeDtypeStruct((8, queries, heads, 128), jnp.bfloat16) for heads in (28, 4))
     cache = kv_cache.abstract(backend, (2, 100, 64), 4, 128, jnp.bfloat16)
@@ -164,11 +184,11 @@ def test_the_comparisons_notice_a_wrong_mask():
     ],
 )
 def test_the_choice_of_kernels(devices, size, dtype, expected):
-    chip = hardware.named(devices).chip
-    assert [backends.choose(section, "auto", chip, size, dtype).name for section in ("train", "rollout")] == expected
-    assert backends.choose("train", "xla", chip, size, dtype) == backends.XLA
+    chip, shape = hardware.named(devices).chip, backends.Shape(size, dtype)
+    assert [backends.choose(section, "auto", chip, shape).name for section in ("train", "rollout")] == expected
+    assert backends.choose("train", "xla", chip, shape) == backends.XLA
     with pytest.raises(UserError, match="train.attention is"):
-        backends.choose("train", "mosaic" if chip.platform == "tpu" else "splash", chip, size, dtype)
+        backends.choose("train", "mosaic" if chip.platform == "tpu" else "splash", chip, shape)
 
 
 @pytest.mark.parametrize(
@@ -180,4 +200,26 @@ def test_the_choice_of_kernels(devices, size, dtype, expected):
     ],
 )
 def test_the_choice_of_kernels_for_a_chip_that_plan_does_not_know(chip, expected):
-    assert [backends.choose(part, "auto", chip, 128, "bfloat16").name for part in ("train", "rollout")] == expected
+    assert [
+        backends.choose(part, "auto", chip, backends.Shape(128, "bfloat16")).name for part in ("train", "rollout")
+    ] == expected
+
+
+@pytest.mark.parametrize(
+    ("devices", "size", "expected"),
+    [
+        ("h100:1", 128, [None, "mosaic takes no sliding window"]),
+        ("h100:1", 256, ["mosaic takes no heads of size 256, and cudnn", "mosaic takes no heads of size 256"]),
+        ("a100:1", 128, ["cudnn takes no sliding window", None]),  # it has no kernel for decoding anyway
+        ("v6e:2x2", 256, [None, "paged takes no heads of size 256"]),
+    ],
+)
+def test_a_kernel_that_cannot_serve_a_windowed_model_gives_way_with_a_reason(devices, size, expected):
+    chip, shape = hardware.named(devices).chip, backends.Shape(size, "bfloat16", window=512)
+    for section, reason in zip(("train", "rollout"), expected, strict=True):
+        said = backends.fallback(section, chip, shape)
+        assert said is None if reason is None else reason in said
+        if reason:
+            assert backends.choose(section, "auto", chip, shape) == backends.XLA
+            with pytest.raises(UserError, match=reason.partition(",")[0].partition(" ")[2]):
+                backends.choose(section, reason.split()[0], chip, shape)

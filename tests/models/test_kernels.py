@@ -55,6 +55,27 @@ def test_packed_attention_never_reads_a_block_that_no_query_sees():
     np.testing.assert_allclose(out[:, 4:], alone, atol=1e-5)
 
 
+def test_packed_attention_reads_only_the_blocks_of_a_window():
+    """Two answers of 14 share a prompt of 2. A NaN in the first one's second block reaches no later block."""
+    q, k, v = (normal(seed, 1, 30, 2, 4) for seed in range(3))
+    v[:, 3:6] = np.nan
+    until = np.repeat([[30, 16, 30]], [2, 14, 14], axis=1)
+    out = jax.jit(functools.partial(xla.packed, block=3, wave=1))(q, k, v, until, window=4)
+    assert np.isfinite(out).all(axis=(0, 2, 3)).tolist() == [True] * 3 + [False] * 6 + [True] * 21
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_paged_attention_reads_only_the_pages_of_a_window(shared):
+    q, keys, values = normal(0, 2, 1, 4, 8), normal(1, 2, 16, 2, 8), normal(2, 2, 16, 2, 8)
+    tables, lengths = np.tile(np.arange(16), (2, 1)), np.array([[27], [30]])
+    k, v = (np.moveaxis(x[:, tables].reshape(2, 2, 32, 8), 0, 2) for x in (keys, values))
+    distance = lengths[:, None, :, None] - 1 - np.arange(32)
+    plain = jax.nn.dot_product_attention(q, k, v, mask=(distance >= 0) & (distance < 5))
+    values[:, :11] = np.nan
+    siblings = xla.Siblings(np.array([[0, 1]]), pages=np.array([12]), place=np.arange(2)) if shared else None
+    np.testing.assert_allclose(jax.jit(xla.paged)(q, keys, values, tables, lengths, siblings, 5), plain, atol=1e-5)
+
+
 def test_the_head_by_blocks_of_the_vocabulary_matches_the_plain_one(monkeypatch):
     """The blocks have 7, 7 and 3 ids, and only the first one's logits are kept."""
     monkeypatch.setattr(head_blocks, "_BLOCK", 7)

@@ -46,7 +46,7 @@ def test_prefill_a_copied_page_and_several_queries_give_what_xla_gives(monkeypat
             live = np.arange(3) < np.array(counts)[:, None]
             positions = np.array(starts, np.int32)[:, None] + np.arange(3, dtype=np.int32)
             qkv = [rng.standard_normal((2, 3, heads, 8), np.float32) for heads in (4, 2, 2)]
-            out, cache = attention.paged(tables, positions, live, *chosen)(*qkv, cache, 1)
+            out, cache = attention.paged(tables, positions, live, *chosen)(*qkv, cache, 1, None)
             assert np.isfinite(out).all()
             found.append(np.asarray(out)[live])
             return cache
@@ -87,7 +87,7 @@ def test_layers_store_and_read_without_a_copy_of_the_cache(monkeypatch):
 
     def layers(cache, x, tables, positions):
         attend = attention.paged(tables, positions, positions > 0, backends.TPU_RAGGED)
-        return jax.lax.fori_loop(0, 3, lambda layer, state: attend(*[state[0]] * 3, state[1], layer), (x, cache))
+        return jax.lax.fori_loop(0, 3, lambda layer, state: attend(*[state[0]] * 3, state[1], layer, None), (x, cache))
 
     inputs = np.zeros((2, 3, 2, 8), np.float32), np.zeros((2, 4), np.int32), np.zeros((2, 3), np.int32)
     used = jax.jit(layers, donate_argnums=0).lower(cache, *inputs).compile().memory_analysis()

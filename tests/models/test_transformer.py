@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tiny
+from tiny import FAMILIES, LLAMA3
 
 from ripo_jax.cluster import hardware
 from ripo_jax.core.errors import UserError
@@ -22,30 +23,13 @@ from ripo_jax.sampler.sampler import Sampler
 from ripo_jax.sampler.sampling import Sampling
 from ripo_jax.storage.hub import ModelFiles
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-FAMILIES = {
-    "llama3_tied": {
-        "model_type": "llama",
-        "rope_theta": 500.0,
-        "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64},
-    },
-    "llama3_new_spelling": {
-        "model_type": "llama",
-        "tie_word_embeddings": False,
-        "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 500.0},
-    },
-    "llama_biased": {"model_type": "llama", "attention_bias": True, "num_key_value_heads": 4, "rms_norm_eps": 1e-3},
-    "qwen2_tied": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
-    "r1_qwen_untied": {"tie_word_embeddings": False, "rope_theta": 10000, "rope_scaling": None},
-    "qwen3": {"model_type": "qwen3", "head_dim": 16, "num_key_value_heads": 1, "rope_theta": 1e6},
-}
 PROMPTS = [np.random.default_rng(n).integers(24, size=n).tolist() for n in (70, 17, 1)]
 
 
 @jax.jit
 def our_logits(model, tokens):
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    hidden, _ = model(tokens, positions, attention.packed(jnp.full(tokens.shape, tokens.shape[1])))
+    hidden, *_ = model(tokens, positions, attention.packed(jnp.full(tokens.shape, tokens.shape[1])))
     return head.Distribution(model.arch.vocab).logits(hidden, model.head_matrix())
 
 
@@ -78,14 +62,29 @@ def compare_greedy_tokens(model, theirs, prompts, stop_ids):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_match_transformers(family, tmp_path):
+def test_logits_and_gradients_match_transformers(family, tmp_path):
+    torch, _ = needs.oracle()
     folder = tiny.write_model(tmp_path, **FAMILIES[family])
-    compare_logits(tiny.load(folder), load_in_transformers(folder), PROMPTS[0], 1e-4)
+    model, theirs = tiny.load(folder), load_in_transformers(folder)
+    compare_logits(model, theirs, PROMPTS[0], 1e-4)
+
+    tokens = np.array(PROMPTS[:1])
+    cotangent = np.random.default_rng(0).normal(size=(1, 70, 24)).astype("f") / 70
+    (theirs(torch.tensor(tokens)).logits * torch.tensor(cotangent)).sum().backward()
+    # Their gradient as a model's file, so that it is read as any weights are.
+    gradient = {name: w.grad.numpy() for name, w in theirs.named_parameters()}
+    safetensors.numpy.save_file(gradient, folder / "model.safetensors")
+    expected = tiny.load(folder).weights
+    assert min(np.abs(x).max() for name, x in expected.items() if name != "k_bias") > 1e-3
+    ours = jax.jit(jax.grad(lambda model: jnp.sum(our_logits(model, tokens) * cotangent)))(model)
+    chex.assert_trees_all_close(ours.weights, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama3_new_spelling", "qwen3"])
+@pytest.mark.parametrize(
+    "family", ["llama3_new_spelling", "qwen3", "qwen2_yarn", "mistral", "smollm3", "olmo3", "gemma3", "qwen3_moe"]
+)
 def test_greedy_tokens_match_transformers(family, tmp_path):
-    """The sampler runs the same layers. These two differ in what it adds: the cache's shape, positions and the head."""
+    """Prompts of up to 70 tokens and answers of 24 go well past any window."""
     folder = tiny.write_model(tmp_path, **FAMILIES[family])
     compare_greedy_tokens(tiny.load(folder), load_in_transformers(folder), PROMPTS, stop_ids=(99,))
 
@@ -109,31 +108,66 @@ def test_the_real_smollm_matches_transformers():
     compare_greedy_tokens(model, theirs, prompts, tokenizer.stop_ids)
 
 
-def published_configs(supported):
-    configs = {file.parent: json.loads(file.read_text()) for file in needs.shared("data/models").glob("*/config.json")}
-    families = ("llama", "qwen2", "qwen3")
-    return {folder: own for folder, own in sorted(configs.items()) if (own["model_type"] in families) == supported}
-
-
-def test_published_configs_of_other_families_are_refused_by_name():
-    configs = published_configs(supported=False)
-    assert configs
-    for config in configs.values():
-        with pytest.raises(UserError, match=f"model_type is '{config['model_type']}'"):
-            Architecture.from_config(config)
-
-
-def test_published_configs_give_the_parameters_and_frequencies_of_transformers():
+def test_published_configs_give_the_parameters_windows_and_rotations_of_transformers():
     torch, transformers = needs.oracle()
-    configs = published_configs(supported=True)
-    assert len(configs) >= 10
-    for folder, config in configs.items():
-        arch = Architecture.from_config(config)
+    folders = sorted(file.parent for file in needs.shared("data/models").glob("*/config.json"))
+    assert len(folders) >= 15
+    for folder in folders:
+        config = transformers.AutoConfig.from_pretrained(folder)
         with torch.device("meta"):
-            theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-        assert weights.count(arch) == theirs.num_parameters(), folder.name
-        rotary = type(theirs.model.rotary_emb)(theirs.config)
-        np.testing.assert_allclose(arch.rope_frequencies(), rotary.inv_freq.numpy(), rtol=1e-6)
+            theirs = transformers.AutoModelForCausalLM.from_config(config)
+        rotary = type(theirs.model.rotary_emb)(config)
+        # As it was published, and as transformers would save it today.
+        for settings in (json.loads((folder / "config.json").read_text()), config.to_dict()):
+            arch = Architecture.from_config(settings)
+            assert weights.count(arch) == theirs.num_parameters(), folder.name
+            for i, layer in enumerate(theirs.model.layers):
+                assert (arch.window if arch.windowed[i] else None) == getattr(layer.self_attn, "sliding_window", None)
+                own = "" if hasattr(rotary, "inv_freq") else f"{config.layer_types[i]}_"
+                frequencies = getattr(rotary, f"{own}inv_freq").numpy() * getattr(layer.self_attn, "use_rope", 1)
+                rope = arch.ropes[arch.rope_of_layer[i]]
+                np.testing.assert_allclose(rope.frequencies, frequencies, rtol=1e-6)
+                assert rope.gain == pytest.approx(getattr(rotary, f"{own}attention_scaling"))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{"truncate": False}, {"mscale": 2.0, "mscale_all_dim": 0.5}, {"original_max_position_embeddings": 4}],
+    ids=str,
+)
+def test_yarn_s_rarer_settings(more):
+    _, transformers = needs.oracle()
+    settings = tiny.CONFIG | {"head_dim": 64, "rope_scaling": tiny.YARN | more}
+    (rope,) = Architecture.from_config(settings).ropes
+    frequencies, gain = transformers.ROPE_INIT_FUNCTIONS["yarn"](transformers.AutoConfig.for_model(**settings))
+    np.testing.assert_allclose(rope.frequencies, frequencies.numpy(), rtol=1e-6)
+    assert rope.gain == pytest.approx(gain)
+
+
+def test_yarn_lengthens_the_context_as_qwen_s_instructions_expect():
+    """They add `rope_scaling`, and leave `max_position_embeddings` as it is."""
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    assert Architecture.from_config(tiny.CONFIG | {"rope_scaling": scaling}).max_positions == 16_384
+
+
+@pytest.mark.parametrize("as_published", [True, False])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_moe"])
+def test_what_transformers_saves_loads_in_either_of_its_formats(family, as_published, tmp_path):
+    """Gemma has a vision tower here. In one format a layer's experts are joined into two tensors."""
+    theirs = load_in_transformers(tiny.write_model(tmp_path / "first", **FAMILIES[family]))
+    theirs = tiny.with_vision_tower(theirs) if family == "gemma3" else theirs
+    theirs.save_pretrained(tmp_path / "saved", save_original_format=as_published)
+    loaded = tiny.load(tmp_path / "saved", tiny.mesh(fsdp=2, tensor=2))
+    compare_logits(jax.device_get(loaded), theirs, PROMPTS[0], 1e-4)
+
+
+def test_a_vision_checkpoint_s_config_leaves_most_keys_to_their_defaults():
+    _, transformers = needs.oracle()
+    text = {"hidden_size": 2560, "num_hidden_layers": 34, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    short = {"model_type": "gemma3", "text_config": text | {"model_type": "gemma3_text"}}
+    assert Architecture.from_config(short) == Architecture.from_config(
+        transformers.AutoConfig.for_model(**short).to_dict()
+    )
 
 
 def test_sharded_bfloat16_files_load_into_float32_shards(tmp_path):
@@ -193,11 +227,20 @@ def test_a_cut_off_download_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1}}, "dynamic"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": LLAMA3}, "original_max_position_embeddings"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ({"layer_types": ["full_attention"]}, "has 2 layers, but its layer_types lists 1"),
+        ({"model_type": "qwen3_5_moe"}, "'qwen3_5_moe', a hybrid with layers of linear attention"),
+        ({"model_type": "new", "layer_types": ["linear_attention"]}, "'new', a hybrid"),
+        (FAMILIES["gemma3"] | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (FAMILIES["gemma3"] | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (FAMILIES["gemma3"] | {"hidden_activation": "gelu"}, "hidden_activation"),
+        ({"model_type": "gemma3", "quantization_config": {"bits": 4}}, "quantization_config"),
+        (tiny.MIXTURE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        (tiny.MIXTURE | {"num_experts_per_tok": 9}, "num_experts_per_tok=9, but it has 8"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "gpt2"}, "gpt2"),
     ],

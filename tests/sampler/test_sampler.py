@@ -30,7 +30,7 @@ LIMIT = 40
 @functools.cache
 def sampler(arch, sampling=SAMPLING, mesh=(), dtype=jnp.float32, speculation=PLAIN, **changes):
     sizes = dataclasses.replace(SIZES, **changes)
-    return Sampler(arch, tiny.mesh(*mesh), dtype, sampling, sizes, speculation=speculation)
+    return Sampler(arch, tiny.mesh(*mesh), dtype, sampling, sizes, speculation=speculation, keeps_routes=True)
 
 
 def generate(model, seed=0, **settings):

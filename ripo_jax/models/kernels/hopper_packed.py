@@ -23,9 +23,18 @@ BLOCK = _OWNERS * ROWS  # a row's length must be a multiple of this
 _SLOTS = 2
 
 
+def packed(
+    q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array, window: jax.Array | int | None = None
+) -> jax.Array:
+    """A `window` is only for rows in which no prompt is shared. There it just ends a token's visibility sooner."""
+    if window is not None:
+        visible_until = jnp.minimum(visible_until, jnp.arange(q.shape[1]) + window)
+    return _attend(q, k, v, visible_until)
+
+
 @jax.custom_vjp
-def packed(q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array) -> jax.Array:
-    return _forward(q, k, v, visible_until)[0]
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array) -> jax.Array:
+    return _forward(q, k, v, until)[0]
 
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array) -> tuple[jax.Array, Any]:
@@ -67,7 +76,7 @@ def _backward(saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
     return _query_gradient(*inputs), *_key_value_gradient(*inputs), None
 
 
-packed.defvjp(_forward, _backward)
+_attend.defvjp(_forward, _backward)
 
 
 def _query_gradient(q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, *rest: jax.Array) -> jax.Array:

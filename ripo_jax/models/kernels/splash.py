@@ -28,8 +28,13 @@ def packed(q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array, *
     return jnp.stack([one_row(b) for b in range(len(q))])
 
 
-def kernel_for(until: jax.Array, heads: int, block: int = 512, fused: bool = False, skip: bool = True) -> Any:
-    """For one row. With `fused` one kernel gives all three gradients; with `skip` the tables are pruned."""
+def kernel_for(
+    until: jax.Array, heads: int, block: int = 512, fused: bool = False, skip: bool = True, window: int | None = None
+) -> Any:
+    """For one row. With `fused` one kernel gives all three gradients; with `skip` the tables are pruned.
+
+    With a `window` they are not, since Splash's own then cover only the band of the window.
+    """
     length = len(until)
     block = math.gcd(length, block)
     computed = min(block, _COMPUTED_KEYS)
@@ -44,12 +49,12 @@ def kernel_for(until: jax.Array, heads: int, block: int = 512, fused: bool = Fal
         block_kv_dq=None if fused else block,
         use_fused_bwd_kernel=fused,
     )
-    causal = splash_attention.make_splash_mha_single_device(
-        splash_attention.MultiHeadMask([splash_attention.CausalMask((length, length))] * heads),
-        block_sizes=sizes,
-        residual_checkpoint_name="kept",
+    shape = (length, length)
+    mask = splash_attention.LocalMask(shape, (window - 1, 0), 0) if window else splash_attention.CausalMask(shape)
+    kernel = splash_attention.make_splash_mha_single_device(
+        splash_attention.MultiHeadMask([mask] * heads), block_sizes=sizes, residual_checkpoint_name="kept"
     )
-    return _pruned(causal, until.reshape(-1, block)) if skip else causal
+    return _pruned(kernel, until.reshape(-1, block)) if skip and not window else kernel
 
 
 def _pruned(causal: Any, until: jax.Array) -> Any:

@@ -41,18 +41,25 @@ def paged(
     tables: jax.Array,
     lengths: jax.Array,
     siblings: Siblings | None = None,
+    window: jax.Array | int | None = None,
 ) -> jax.Array:
     """Query t of row b in q [B, T, H, D] sees the first lengths[b, t] >= 1 tokens of the pages tables[b].
 
     `keys` and `values` are [K, pages, page size, D]. With `siblings`, every query sees all that its row shares.
+    With a `window` it sees only the last so many of its tokens, and a row's first query must be its earliest.
     """
     rows, tokens, _, size = q.shape
     grouped = jnp.moveaxis(q.reshape(rows, tokens, len(keys), -1, size), 1, 3)  # [B, K, H/K, T, D]
     if siblings is None:
         start, first = _Softmax.empty(grouped), jnp.zeros(rows, jnp.int32)
     else:
+        if window is not None:  # once a window has left the start behind, each row needs other pages
+            is_whole = lengths.max(axis=1)[siblings.members].max(axis=1) <= window
+            siblings = siblings._replace(pages=jnp.where(is_whole, siblings.pages, 0))
         start, first = _read_shared(grouped, keys, values, tables, siblings)
-    done = _read(start, grouped, keys, values, tables, first, lengths, at_once=rows)
+    if window is not None:
+        first = jnp.maximum(first, (lengths[:, 0] - window) // keys.shape[2])
+    done = _read(start, grouped, keys, values, tables, first, lengths, at_once=rows, window=window)
     return jnp.moveaxis(done.mixed / done.total, 3, 1).reshape(q.shape).astype(q.dtype)
 
 
@@ -88,6 +95,7 @@ def _read(
     first: jax.Array,
     lengths: jax.Array,
     at_once: int,
+    window: jax.Array | int | None = None,
 ) -> _Softmax:
     """Goes on with each row's tokens from its page `first` [B] up to `lengths`.
 
@@ -109,7 +117,10 @@ def _read(
         lines = pages[:, None] + pool * jnp.arange(kv_heads)[:, None]  # in the products' order: nothing is transposed
         k, v = (x.reshape(-1, page_size, size).at[lines].get(mode="clip") for x in (keys, values))
         k, v = (x.reshape(at_once, kv_heads, span, size) for x in (k, v))
-        visible = (page * page_size)[:, None, None] + jnp.arange(span) < lengths[row, :, None]
+        position = (page * page_size)[:, None, None] + jnp.arange(span)
+        visible = position < lengths[row, :, None]
+        if window is not None:
+            visible &= position >= lengths[row, :, None] - window
         scores = contract("bkgtd,bksd->bkgts", grouped[row], k) / math.sqrt(size)
         scores = jnp.where(visible[:, None, None], scores, MASKED)
         top = before.top.at[row].max(scores.max(-1, keepdims=True), indices_are_sorted=True)
