@@ -26,7 +26,7 @@ def packed_errors(
     window: int | None = None,
 ) -> dict[str, float]:
     """On a row of two groups with answers of uneven lengths, and then some padding."""
-    groups = [(length // 7, [length // 4, 3, length // 5]), (5, [length // 9])]
+    groups = [(length // 7, [length // 4, 3, length // 5]), (5, [length // 10])]
     runs = groups if backend.shares_prompts else [(p, [n]) for p, answers in groups for n in answers]
     until = np.arange(1, length + 1, dtype=np.int32)
     mask = np.eye(length, dtype=bool)

@@ -36,7 +36,7 @@ def test_each_row_gets_its_own_group_s_matrix(way):
 def test_an_expert_without_a_visit_is_never_read():
     matrices = normal(1, 3, 7, 6)
     matrices[1] = np.nan
-    assert np.isfinite(grouped.product(normal(0, 9, 6), matrices, jnp.array([4, 0, 5]))).all()
+    assert np.isfinite(jax.jit(grouped.product)(normal(0, 9, 6), matrices, jnp.array([4, 0, 5]))).all()
 
 
 def mixed(how, router, matrices, x, replayed):

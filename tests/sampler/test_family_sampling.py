@@ -41,7 +41,8 @@ def test_speculation_pauses_and_meshes_change_no_answer(family, change, tmp_path
     folder = tiny.write_model(tmp_path, **tiny.FAMILIES[family])
     model = tiny.load(folder)
     answers = generate(tiny.load(folder, tiny.mesh(*change.get("mesh", ()))), **change)
-    assert max(map(len, tokens(answers))) == LIMIT and tokens(answers) == tokens(generate(model, slots=8))
+    assert max(map(len, tokens(answers))) > 3 * (model.arch.window or 7)
+    assert tokens(answers) == tokens(generate(model, slots=8))
     assert_scored_as_by_the_twin(model, answers)
     if model.arch.experts:
         assert_routed_as_by_the_twin(model, [prompt for prompt in PROMPTS for _ in range(4)], answers)

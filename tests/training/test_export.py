@@ -25,14 +25,14 @@ LLAMA = {
 }
 
 
-def assert_transformers_gives_the_trained_logits(config, run, out, tolerance):
+def assert_transformers_gives_the_trained_logits(config, run, out, tolerance, devices=ONE):
     torch, transformers = needs.oracle()
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert theirs.dtype == torch.float32 and not report["missing_keys"] and not report["unexpected_keys"]
-    with Trainer(config, workdir=run, devices=ONE) as trainer:
+    with Trainer(config, workdir=run, devices=devices) as trainer:
         placed = trainer.model
         (group,) = trainer.prompts.take(0, 1)
-        trained = twins.logits(trainer.state.policy.model, group.prompt[None])
+        trained = np.asarray(twins.logits(trainer.state.policy.model, group.prompt[None]))
     with torch.no_grad():
         np.testing.assert_allclose(theirs(torch.tensor(group.prompt[None])).logits, trained, atol=tolerance, rtol=0)
     assert np.abs(trained - twins.logits(tiny.load(config.model.path), group.prompt[None])).max() > 100 * tolerance

@@ -42,7 +42,7 @@ def test_lora_muon_and_the_critic_on_four_devices(family, tmp_path):
     rows = loop.train(config, tmp_path / "run")
     assert all(row["logp_gap"] < 1e-4 and row["critic_grad_norm"] > 0 for row in rows)
     export.export(tmp_path / "run", tmp_path / "out")
-    assert_transformers_gives_the_trained_logits(config, tmp_path / "run", tmp_path / "out", 1e-4)
+    assert_transformers_gives_the_trained_logits(config, tmp_path / "run", tmp_path / "out", 1e-4, jax.devices())
 
 
 @pytest.mark.slow
