@@ -21,7 +21,6 @@ from ripo_jax.models.transformer import Weights
 
 _EXPERTS = Experts(count=128, active=8, normalised=True)
 _SHAPE = (2048, 768)  # Qwen3-30B-A3B's embedding, and the width of its experts
-_TOY_SHAPE = (16, 8)
 
 
 def _widen(product: experts.Product, weights: experts.Matrices, x: jax.Array) -> jax.Array:
@@ -87,10 +86,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--toy", action="store_true", help="tiny matrices, to see that it runs")
     given = parser.parse_args()
     for routing, skew in (("even", 0.0), ("uneven", 0.7)):
-        found = measure(given.tokens, *(_TOY_SHAPE if given.toy else _SHAPE), skew, given.repeats)
+        found = measure(given.tokens, *_SHAPE, skew, given.repeats)
         print(json.dumps({"routing": routing} | found), flush=True)
 
 

@@ -63,11 +63,12 @@ def main(devices, cores, recipe, *keys):
     config = config_files.load(recipe, dict(key.split("=", 1) for key in keys))
     layout = Layout(config, architecture(config, ModelFiles(config.model.path).json("config.json")), machines)
     platform = PLATFORMS[machines.chip.platform]
-    calls = {}
+    calls, ragged = {}, []
     for name, program in programs.trace(layout, jax.devices()).items():
         text = program.traced.lower(lowering_platforms=(platform,)).as_text()
         calls[name] = re.findall(r"custom_call @(\w+)", text)
-    print(json.dumps({"devices_seen": sorted(seen), "custom_calls": calls}))
+        ragged += [name] * ("chlo.ragged_dot" in text)
+    print(json.dumps({"devices_seen": sorted(seen), "custom_calls": calls, "ragged": ragged}))
 
 
 if __name__ == "__main__":

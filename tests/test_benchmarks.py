@@ -10,7 +10,19 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import parts, processes, random_model, recipes, replay, speculation, tail, timing, turns, workloads
+from benchmarks import (
+    experts,
+    parts,
+    processes,
+    random_model,
+    recipes,
+    replay,
+    speculation,
+    tail,
+    timing,
+    turns,
+    workloads,
+)
 from benchmarks.results import Result, Target, ratio_of_neighbours
 from benchmarks.workloads import TOY
 from ripo_jax import config
@@ -204,3 +216,11 @@ def test_scaling_draws_ten_times_the_tokens(toy):
     result, base = toy.scaling(), np.prod(TOY.scaling)
     assert [column["tokens"] for column in result.columns.values()] == [[base], [10 * base], [10 * base]]
     assert len(result.targets) == 4
+
+
+@pytest.mark.slow
+def test_the_experts_benchmark_times_an_even_and_an_uneven_routing():
+    even, uneven = (experts.measure(512, 16, 8, skew, repeats=1) for skew in (0, 2))
+    assert even["largest_load"] * 2 < uneven["largest_load"] <= 128 / 8
+    for part in (even["forward"], even["with_gradient"]):
+        assert part["ratio"] == part["mixture_seconds"] / part["dense_seconds"]

@@ -1,5 +1,6 @@
 """The kernels and whole runs on a real GPU: `make test-gpu`."""
 
+import dataclasses
 import json
 
 import chex
@@ -42,10 +43,19 @@ def test_decoding_kernels_match_plain_attention(backend, heads, queries):
     assert comparisons.paged_errors(backend, *heads, queries=queries)["output"] < comparisons.TOLERANCE
 
 
+def test_the_training_kernel_keeps_a_window():
+    require("train", backends.HOPPER_PACKED)
+    backend = dataclasses.replace(backends.HOPPER_PACKED, shares_prompts=False)
+    errors = comparisons.packed_errors(backend, *HEADS[0], window=comparisons.WINDOW)
+    assert all(error < comparisons.TOLERANCE for error in errors.values()), errors
+
+
 @pytest.fixture
 def run(tmp_path):
-    def train(name, *args, **changes):
-        model = tiny.write_model(tmp_path / "model", model_type="qwen3", head_dim=128)
+    def train(name, *args, family="qwen3", **changes):
+        model = tiny.write_model(
+            tmp_path / "model", **tiny.FAMILIES[family] | {"head_dim": 128, "num_key_value_heads": 2}
+        )
         config = tiny.run_config(model, tmp_path, *args, train__microbatch_tokens=128, **changes)
         return loop.train(config, tmp_path / name, devices=jax.devices()[:1])
 
@@ -69,11 +79,11 @@ def test_float32_is_exact(run):
     assert run("run", steps=1, model__dtype="float32")[0]["logp_gap"] < 1e-4
 
 
-@pytest.mark.parametrize("rank", [0, 4])
-def test_it_learns_and_resumes_exactly(rank, run, tmp_path):
+@pytest.mark.parametrize(("family", "rank"), [("qwen3", 0), ("qwen3", 4), ("gemma3", 0), ("qwen3_moe", 0)])
+def test_it_learns_and_resumes_exactly(family, rank, run, tmp_path):
     require("train", backends.XLA)
     changes = {"rollout__group_size": 8, "rollout__max_new_tokens": 4, "train__learning_rate": 2e-3}
-    changes |= {"model__lora_rank": rank}
+    changes |= {"model__lora_rank": rank, "family": family}
     unbroken = run("unbroken", "ripo", "has_a", steps=12, **changes)
     rewards = [row["reward"] for row in unbroken]
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3, rewards

@@ -16,6 +16,8 @@ from ripo_jax.core.errors import Stopped, UserError
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_ROUND_BYTES = 2**24  # from each host. They pass through the devices, and a mixture's routes may take gigabytes.
+
 
 def is_leader() -> bool:
     return jax.process_index() == 0
@@ -95,10 +97,12 @@ def _exchange(data: bytes) -> list[bytes]:
     Each sends its length first. Short messages take one round, and all sizes are powers of 2, so that few are compiled.
     """
     message = len(data).to_bytes(8) + data
-    width = 256
-    while True:
-        rows = multihost_utils.process_allgather(np.frombuffer(message[:width].ljust(width), np.uint8))
-        ends = [8 + int.from_bytes(row[:8].tobytes()) for row in rows]
-        if max(ends) <= width:
-            return [row[8:end].tobytes() for row, end in zip(rows, ends, strict=True)]
-        width = max(1 << max(ends).bit_length(), 2**16)
+
+    def one_round(start: int, width: int) -> np.ndarray:
+        return multihost_utils.process_allgather(np.frombuffer(message[start : start + width].ljust(width), np.uint8))
+
+    rounds = [one_round(0, 256)]
+    ends = [8 + int.from_bytes(row[:8].tobytes()) for row in rounds[0]]
+    width = min(max(1 << max(ends).bit_length(), 2**16), _ROUND_BYTES)
+    rounds += [one_round(start, width) for start in range(256, max(ends), width)]
+    return [np.concatenate([rows[host] for rows in rounds])[8:end].tobytes() for host, end in enumerate(ends)]

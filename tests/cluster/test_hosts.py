@@ -69,6 +69,32 @@ def test_two_hosts_outlive_a_preemption_and_agree_with_one(model_dir, tmp_path):
     assert abs(ours["model.norm.weight"] - start["model.norm.weight"]).max() > 1e-4
 
 
+SPREAD_IN_SMALL_ROUNDS = """
+from ripo_jax.cluster import hosts
+from ripo_jax.sampler import sizes
+hosts._ROUND_BYTES = 1024
+sizes._spreads = lambda *_: [2]
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_that_each_sample_with_half_the_experts_agree_with_one(tmp_path):
+    """The answers with their routes take many rounds to reach the other host."""
+    model = tiny.write_model(tmp_path / "model", **tiny.FAMILIES["qwen3_moe"])
+    config = tiny.run_config(model, tmp_path, mesh__tensor=2, rollout__tensor=2, train__learning_rate=1e-4)
+    flags = (processes.config_flag(config, tmp_path), f"--workdir={tmp_path / 'two'}")
+    with processes.launched(tmp_path, *flags, code=SPREAD_IN_SMALL_ROUNDS, **TWO) as running:
+        for process in running:
+            process.ends_with(0)
+    assert json.loads((tmp_path / "two/config.json").read_text())["sizes"]["sampler"]["spread"] == 2
+    for ours, theirs in zip(
+        tiny.rows(tmp_path / "two/metrics.jsonl"), loop.train(config, tmp_path / "one"), strict=True
+    ):
+        for key in ("reward", "entropy", "response_tokens", "loss", "grad_norm", "routing_gap", "expert_load_max"):
+            assert ours[key] == pytest.approx(theirs[key], abs=1e-5), key
+        assert ours["logp_gap"] < 1e-4 and ours["routing_gap"] == 0
+
+
 STUCK_REWARD = """
 import pathlib, time
 

@@ -18,7 +18,7 @@ from ripo_jax.core.errors import UserError
 from ripo_jax.learner import update_rules
 from ripo_jax.learner.learner import LearnerState
 from ripo_jax.learner.optimizer import Optimizer, Trainable
-from ripo_jax.models import weights
+from ripo_jax.models import families, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import Transformer
 from ripo_jax.planning.layout import Layout
@@ -63,12 +63,12 @@ def tensors(arch, arrays):
     return {
         (table[name].sources or [name] * arch.layers)[i] + f"/{i}": np.array(x, np.float64)
         for name, array in arrays.items()
-        for i, x in enumerate(array if table[name].stacked else [array])
+        for i, x in enumerate(np.reshape(array, (-1, *array.shape[table[name].stacked :])))
     }
 
 
 def is_hidden_matrix(name):
-    return "_proj.weight" in name or "_lora_" in name
+    return "_proj.weight" in name or "_lora_" in name or "mlp.gate.weight" in name
 
 
 def muon_by_svd(w, grads):
@@ -92,7 +92,11 @@ def adamw(w, grads):
     return w
 
 
-@pytest.mark.parametrize(("arch", "shape"), [(ARCH, (1, 2, 2)), (LORA_CRITIC, (1, 1, 1))], ids=["whole", "lora critic"])
+@pytest.mark.parametrize(
+    ("arch", "shape"),
+    [(ARCH, (1, 2, 2)), (LORA_CRITIC, (1, 1, 1)), (Architecture.from_config(tiny.CONFIG | tiny.MIXTURE), (1, 2, 2))],
+    ids=["whole", "lora critic", "experts"],
+)
 def test_muon_orthogonalises_each_layer_s_matrices_and_leaves_the_rest_to_adamw(arch, shape):
     after = stepped(Optimizer(arch, tiny.mesh(*shape), update_rules.of(MUON)), arch, [1, 2])
     start, *grads = (tensors(arch, drawn(arch, seed)) for seed in range(3))
@@ -117,7 +121,9 @@ def test_muon_is_torch_s_up_to_its_bfloat16():
 
 
 def test_each_weight_has_its_kind():
-    found = update_rules.kinds(dataclasses.replace(ARCH, qk_norm=True, out_bias=True))
+    found = update_rules.kinds(
+        dataclasses.replace(ARCH, family=families.FAMILIES["qwen3"], biased=("q", "k", "v", "out"))
+    )
     assert {kind: {name for name in found if found[name] == kind} for kind in found.values()} == {
         "matrix": {"q", "k", "v", "out", "gate", "up", "down"},
         "embedding": {"embedding"},
@@ -146,7 +152,7 @@ def unusual(learning_rate, kinds):
 
 @pytest.mark.parametrize("function", [optax.sgd, unusual])
 def test_any_state_is_stored_verified_and_resumed_exactly(function, tmp_path):
-    small = dataclasses.replace(ARCH, qkv_bias=False)
+    small = dataclasses.replace(ARCH, biased=())
     optimizer = Optimizer(small, tiny.mesh(1, 2, 2), own(function))
     state = stepped(optimizer, small, [1])
     run = storage.path(tmp_path)

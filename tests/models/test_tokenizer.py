@@ -234,3 +234,16 @@ def test_the_real_smollm_tokenizes_as_transformers_does():
     ours = Tokenizer(ModelFiles(str(needs.smollm())))
     assert prompt_ids(ours, messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert ours.decode(prompt_ids(ours, system_prompt="")) == CHATML
+
+
+@pytest.mark.parametrize(("template", "size"), [(tiny.TEMPLATE, tiny.VOCAB), (tiny.TEMPLATE + "<ba>", tiny.VOCAB + 1)])
+def test_a_last_special_token_needs_no_row_unless_the_template_writes_it(template, size, tmp_path):
+    """Gemma 3 1B has the tokenizer of the models that see images, and one row fewer."""
+    folder = tiny.write_model(tmp_path, vocab_size=tiny.VOCAB)
+    codec = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    codec.add_special_tokens(["<ba>"])
+    codec.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(template)
+    tokenizer = Tokenizer(ModelFiles(str(folder)))
+    assert tokenizer.size == size
+    assert max(tokenizer.prompt([{"role": "user", "content": "1<ba>"}])[1]) < size

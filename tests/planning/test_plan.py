@@ -74,6 +74,36 @@ def test_a_tpu_s_figures_are_near_those_that_jax_has_for_a_core(name, version, d
     assert (chip.memory, chip.flops, chip.bandwidth, chip.devices_per_chip) == pytest.approx(expected, rel=0.03)
 
 
+def test_a_mixture_holds_all_its_experts_and_computes_with_the_active_ones(plan):
+    figures = plan("Qwen3-30B-A3B", "--devices=v6e:8x8", "--config.mesh.tensor=4", SHORT_STEP)
+    whole, experts = 30_532_122_624, 48 * 128 * 3 * 768 * 2048
+    assert figures["model"]["parameters"] == whole and figures["checkpoint_bytes"] == 12 * whole
+    assert figures["model"]["active_parameters"] == whole - experts * 120 // 128
+    assert figures["memory"]["resident"]["weights"] == pytest.approx(4 * whole / 64, rel=0.01)
+    # A host's four chips would each hold 14 GiB of it.
+    assert (figures["sampler"]["tensor"], figures["sampler"]["replicas_sharing_experts"]) == (4, 2)
+    copy = 2 * (experts / 8 + (whole - experts) / 4)
+    assert figures["memory"]["rollout"]["sampler copy"] == pytest.approx(copy, rel=0.01)
+    active = 8 * 3e9 * 256 * figures["assumed_tokens"]["mean"] / (64 * 918e12)
+    assert active < figures["least_seconds"]["update"] < 2.2 * active
+    assert "30.5B parameters (3.35B for each token)" in (text := report.text(figures)) and "it fits" in text
+
+
+def test_gemma_s_plan_says_which_kernels_cannot_serve_it(plan):
+    figures = plan("gemma-3-1b-it", "--devices=v6e:2x2", SHORT_STEP)
+    assert figures["model"]["parameters"] == 999_885_952
+    assert figures["attention"] == {"train": "splash", "rollout": "xla"}
+    assert "decoding falls back to the slower xla: paged takes no heads of size 256" in report.text(figures)
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(3072, "mosaic"), (3073, "xla")])
+def test_a_window_that_holds_every_sequence_costs_no_kernel(plan, tokens, kernel):
+    figures = plan(
+        "Olmo-3.1-32B-Instruct", "--devices=h100:16", f"--config.rollout.max_new_tokens={tokens}", SHORT_STEP
+    )
+    assert figures["attention"]["rollout"] == kernel and bool(figures["fallbacks"]) == (kernel == "xla")
+
+
 def test_each_slice_holds_a_whole_copy_of_the_weights(plan):
     figures = plan("Qwen3-8B", "--devices=2xv6e:4x4", SHORT_STEP)
     assert figures["mesh"] == {"data": 2, "fsdp": 16, "tensor": 1}
@@ -132,6 +162,14 @@ def test_flops_are_counted_by_hand():
     expected = 2 * matrices * 4 + 4 * 2 * 32 * 10 + 2 * 24 * 32 * 2
     assert costs.forward_flops(Architecture.from_config(tiny.CONFIG), np.array([3]), np.array([[2]])) == expected
     assert costs.cached_tokens_read(np.array([3]), np.array([[2]])) == 3 + 4
+
+
+def test_flops_count_the_active_experts_and_the_pairs_within_a_window():
+    """As above, with 3 experts of 12. With a window of 2 there are 7 pairs."""
+    arch = Architecture.from_config(tiny.CONFIG | tiny.MIXTURE | {"use_sliding_window": True, "sliding_window": 2})
+    matrices = 2 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 3 * 12 * 32)
+    expected = 2 * matrices * 4 + 4 * 2 * 32 * 7 + 2 * 24 * 32 * 2
+    assert costs.forward_flops(arch, np.array([3]), np.array([[2]])) == expected
 
 
 @pytest.mark.parametrize("tolerance", [comparisons.TOLERANCE, 0])

@@ -30,6 +30,12 @@ def test_each_part_of_a_pass_waits_for_memory_or_for_arithmetic():
     assert time.seconds(rows=2, context=50, proposals=7) == 16 * 10 + 50 * 8 + 16 * 0.5
 
 
+def test_a_pass_reads_the_experts_that_its_tokens_visit_and_only_a_window_of_the_cache():
+    time = PassTime(100, 0, 4, 0, 0, experts=800, unvisited=0.5, windowed=0.75, window=10)
+    assert time.seconds(rows=2, context=60, proposals=0) == 100 + 800 * 3 / 4 + 4 * (0.25 * 60 + 0.75 * 2 * 10)
+    assert time.seconds(rows=2, context=12, proposals=1) == 100 + 800 * 15 / 16 + 4 * 12
+
+
 @pytest.mark.parametrize(
     ("chip", "dtype", "rows", "context", "proposes"),
     [
