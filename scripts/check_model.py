@@ -7,6 +7,7 @@ It needs `pip install -e ".[oracle]"`, and memory for one copy of the weights, s
 
 import argparse
 import concurrent.futures
+import dataclasses
 import multiprocessing
 import sys
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ def _ours(path: str, repeats: int) -> list[Answer]:
     from ripo_jax import config
     from ripo_jax.models import attention, head, weights
     from ripo_jax.planning import placed_model
+    from ripo_jax.sampler.sampler import Sampler
     from ripo_jax.storage.hub import ModelFiles
 
     settings = config.Config(model=config.Model(path, dtype="float32"))
@@ -38,7 +40,9 @@ def _ours(path: str, repeats: int) -> list[Answer]:
     model = weights.load(placed.files, placed.arch, placed.mesh)
     prompts = [placed.tokenizer.prompt([{"role": "user", "content": text * repeats}])[1] for text in _QUESTIONS]
     longest = max(map(len, prompts)) + _NEW_TOKENS
-    sampler = placed.sampler(settings.rollout, config.Eval(temperature=0), len(prompts), longest)
+    sizes = placed.sampler(settings.rollout, config.Eval(), len(prompts), longest).sizes
+    sizes = dataclasses.replace(sizes, unrolled=False)  # or the sampler would hold a second copy of the weights
+    sampler = Sampler(placed.arch, placed.mesh, placed.dtype, placed.sampling(temperature=0, top_p=1), sizes)
     groups = sampler.generate(model, prompts, 1, _NEW_TOKENS, jax.random.key(0))
 
     @jax.jit
