@@ -91,7 +91,7 @@ def on_leader(function: Callable[P, T]) -> Callable[P, T]:
     return shared
 
 
-def _exchange(data: bytes) -> list[bytes]:
+def _exchange(data: bytes) -> list[bytearray]:
     """Every host's data.
 
     Each sends its length first. Short messages take one round, and all sizes are powers of 2, so that few are compiled.
@@ -101,8 +101,11 @@ def _exchange(data: bytes) -> list[bytes]:
     def one_round(start: int, width: int) -> np.ndarray:
         return multihost_utils.process_allgather(np.frombuffer(message[start : start + width].ljust(width), np.uint8))
 
-    rounds = [one_round(0, 256)]
-    ends = [8 + int.from_bytes(row[:8].tobytes()) for row in rounds[0]]
+    first = one_round(0, 256)
+    ends = [8 + int.from_bytes(row[:8].tobytes()) for row in first]
+    found = [bytearray(row[8:end]) for row, end in zip(first, ends, strict=True)]
     width = min(max(1 << max(ends).bit_length(), 2**16), _ROUND_BYTES)
-    rounds += [one_round(start, width) for start in range(256, max(ends), width)]
-    return [np.concatenate([rows[host] for rows in rounds])[8:end].tobytes() for host, end in enumerate(ends)]
+    for start in range(256, max(ends), width):
+        for so_far, row, end in zip(found, one_round(start, width), ends, strict=True):
+            so_far.extend(row[: max(end - start, 0)].data)
+    return found

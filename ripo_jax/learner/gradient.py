@@ -80,8 +80,8 @@ class Gradient:
         """No episode's gradient needs another's new log-probs, so each micro-batch differentiates the loss itself."""
         batch = minibatch.batch
         micros = self.packer.pack(minibatch.groups, minibatch.active, replay=True)
-        grads, scores, tally = self.passes.backward(_Loss(self.objective), model, micros, _old_scores(batch), batch)
-        return grads, Observed(in_loss=scores, of_model=scores, scored=minibatch.active, routing=tally)
+        grads, scores, counts = self.passes.backward(_Loss(self.objective), model, micros, _old_scores(batch), batch)
+        return grads, Observed(in_loss=scores, of_model=scores, scored=minibatch.active, routing=counts)
 
     def _by_cotangents(self, model: Transformer, minibatch: MiniBatch, is_on_policy: bool) -> tuple[Weights, Observed]:
         """The loss is differentiated at all episodes' scores, and those derivatives go back through the model."""
@@ -94,9 +94,9 @@ class Gradient:
         has_gradient = np.any([np.asarray(x) != 0 for x in cotangents], axis=(0, -1))
         has_gradient = _or_first(has_gradient, minibatch.active)
         micros = self.packer.pack(groups, has_gradient, replay=True)
-        grads, of_model, tally = self.passes.backward(_linear, model, micros, scores, cotangents)
+        grads, of_model, counts = self.passes.backward(_linear, model, micros, scores, cotangents)
         scored = has_gradient if is_on_policy else minibatch.active
-        return grads, Observed(in_loss=scores, of_model=of_model, scored=scored, routing=tally)
+        return grads, Observed(in_loss=scores, of_model=of_model, scored=scored, routing=counts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,10 +17,10 @@ from jax.sharding import Mesh
 
 from ripo_jax.cluster import allocator
 from ripo_jax.core import watchdog
-from ripo_jax.learner import routing
+from ripo_jax.learner import expert_counts
+from ripo_jax.learner.expert_counts import ExpertCounts
 from ripo_jax.learner.packing import MicroBatch
 from ripo_jax.learner.passes import Compute, Passes, Scores, merge, read_scores
-from ripo_jax.learner.routing import Tally
 from ripo_jax.models import attention, head, head_blocks, transformer
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.transformer import Layer, Remat, Transformer, Weights
@@ -63,10 +63,10 @@ class Layerwise(Passes):
 
     def backward(
         self, loss: Callable[..., jax.Array], model: Transformer, micros: Sequence[MicroBatch], out: Any, other: Any
-    ) -> tuple[Weights, Any, Tally | None]:
+    ) -> tuple[Weights, Any, ExpertCounts | None]:
         out, other = self.replicate((out, other))
         micros = list(map(self._with_routes, micros))
-        tally = routing.empty(self._arch)
+        counts = expert_counts.empty(self._arch)
         grads = self._zeros()
         longest = max(micros, key=lambda micro: micro.tokens.size, default=None)
         for micro in micros:
@@ -74,10 +74,10 @@ class Layerwise(Passes):
             if micro is longest:
                 self._trimmer.at_peak()
             self._one_backward(model, micro, kept, self._cotangents(loss, out, other), grads)
-            if tally:
-                tally = _tallied(tally, micro, np.stack(kept.routes, axis=2))
+            if counts:
+                counts = _counted(counts, micro, np.stack(kept.routes, axis=2))
             watchdog.progress()
-        return grads, out, tally
+        return grads, out, counts
 
     def _one_forward(self, model: Transformer, micro: MicroBatch, out: Scores, keep: bool) -> tuple[Scores, _Kept]:
         stack = model.stack()
@@ -185,5 +185,5 @@ def _embed_gradient(arch: Architecture, total: jax.Array, table: jax.Array, toke
 
 
 _merge = jax.jit(merge)
-_tallied = jax.jit(routing.added)
+_counted = jax.jit(expert_counts.added)
 _rope = jax.jit(transformer.rope, static_argnums=0)

@@ -12,7 +12,7 @@ import numpy as np
 from ripo_jax.config import Config
 from ripo_jax.core.episodes import Group
 from ripo_jax.core.errors import Stuck
-from ripo_jax.learner import routing, schedule
+from ripo_jax.learner import expert_counts, schedule
 from ripo_jax.learner.batches import MiniBatch, to_batch
 from ripo_jax.learner.critic import Critic
 from ripo_jax.learner.gradient import Gradient
@@ -135,7 +135,7 @@ def _summary(updates: list[dict[str, Any]], fractions: list[Fractions], applied:
     means = {name: np.mean([updates[i][name] for i in chosen], axis=0).tolist() for name in updates[0]}
     shares = _pooled(jax.device_get([fractions[i] for i in chosen]))
     if "expert_load" in shares:
-        shares |= routing.load_metrics(shares["expert_load"])
+        shares |= expert_counts.load_metrics(shares["expert_load"])
     ours = {**gaps[0], "skipped_updates": len(updates) - len(applied), "updates": updates}
     return merged(ours, merged(shares, means))
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ripo_jax.learner.expert_counts import ExpertCounts
 from ripo_jax.learner.importance import weighted_loss
 from ripo_jax.learner.passes import Scores
-from ripo_jax.learner.routing import Tally
 from ripo_jax.objectives import Batch, Objective, diagnostics, divergences
 from ripo_jax.objectives.averages import mean
 from ripo_jax.objectives.base import Fractions, Metrics, merged
@@ -21,7 +21,7 @@ class Observed(NamedTuple):
     in_loss: Scores  # [Q, G, T] those at which the loss was differentiated
     of_model: Scores  # [Q, G, T] the model's own where `scored`, and elsewhere the old ones
     scored: Any  # [Q, G] the episodes that went through the model
-    routing: Tally | None = None  # in the backward pass of a mixture of experts
+    routing: ExpertCounts | None = None  # in the backward pass of a mixture of experts
 
 
 class Measures(NamedTuple):

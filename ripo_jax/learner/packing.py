@@ -126,7 +126,8 @@ class Packer:
             prompt = slice(end, end + len(group.prompt))
             out.tokens[prompt] = group.prompt
             out.positions[prompt] = np.arange(len(group.prompt))
-            if out.routes is not None and (first := _first_routes(group)):
+            first = _first_routes(group)
+            if out.routes is not None and first:
                 out.routes[prompt] = np.concatenate([first.prompt, first.answer[:1]])
             end = prompt.stop
             for g in members:
@@ -136,7 +137,7 @@ class Packer:
                 out.tokens[inputs] = episode.tokens[:-1]
                 out.positions[inputs] = len(group.prompt) + np.arange(len(inputs))
                 out.visible_until[inputs] = end
-                if out.routes is not None and episode.routes:
+                if out.routes is not None and first and episode.routes:
                     known = episode.routes.answer[1 : len(episode.tokens)]
                     out.routes[inputs[: len(known)]] = known
 
@@ -184,5 +185,6 @@ class Packer:
 
 
 def _first_routes(group: Group) -> Routes | None:
-    """A prompt goes one way for all its answers, whether or not they share it in a row."""
-    return next((episode.routes for episode in group.episodes if episode.routes), None)
+    """A prompt goes one way for all its answers, whether or not they share it in a row. A changed one has none."""
+    first = next((episode.routes for episode in group.episodes if episode.routes), None)
+    return first if first and len(first.prompt) == len(group.prompt) - 1 else None

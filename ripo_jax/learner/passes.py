@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 
 from ripo_jax.cluster import sharding
 from ripo_jax.core import watchdog
-from ripo_jax.learner import routing
+from ripo_jax.learner import expert_counts
+from ripo_jax.learner.expert_counts import ExpertCounts
 from ripo_jax.learner.packing import MicroBatch
-from ripo_jax.learner.routing import Tally
 from ripo_jax.models import attention, backends, head, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.experts import OWN_CHOICE
@@ -41,6 +41,7 @@ class Compute:
     short_tokens: int = 1024
     head_tokens: int = 256  # whose logits exist at a time, at most
     layerwise: bool = False  # the policy's passes are `Layerwise`
+    drops_window: bool = False  # every sequence fits in the model's window, so the kernel need not take one
 
     def remat(self, length: int) -> Remat:
         return self.short_remat if length <= self.short_tokens else "full"
@@ -78,7 +79,7 @@ class Passes:
         placed = weights.shardings(arch, mesh).trained()
         replicated = sharding.replicated(mesh)
         self._zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, self._model.trained()), out_shardings=placed)
-        self._forward = jax.jit(lambda *inputs: self._score(*inputs)[0], out_shardings=replicated)
+        self._forward = jax.jit(self._score, out_shardings=replicated)
         self._backward = jax.jit(
             self._accumulate, static_argnums=0, donate_argnums=2, out_shardings=(placed, replicated, replicated)
         )
@@ -102,19 +103,19 @@ class Passes:
         micros: Sequence[MicroBatch],
         out: Out,
         other: Any,
-    ) -> tuple[Weights, Out, Tally | None]:
+    ) -> tuple[Weights, Out, ExpertCounts | None]:
         """The gradient of `loss(out, other)` through the answers of `micros`, what `forward` gives, and their routing.
 
         Each micro-batch evaluates the whole loss, so its denominators are the mini-batch's. The sum is exact if the
         derivative for one answer does not depend on the model's values for another.
         """
-        out, other, tally = self.replicate((out, other, routing.empty(self._arch)))
+        out, other, counts = self.replicate((out, other, expert_counts.empty(self._arch)))
         with jax.set_mesh(self._mesh):
             grads = self._zeros()
             for micro in micros:
-                grads, out, tally = self._backward(loss, model, grads, self._place(micro), out, other, tally)
+                grads, out, counts = self._backward(loss, model, grads, self._place(micro), out, other, counts)
                 watchdog.progress()
-        return grads, out, tally
+        return grads, out, counts
 
     def trace(self, loss: Callable[[Out, Any], jax.Array], length: int, out: Out, other: Any) -> jax.stages.Traced:
         """The backward pass over rows of this length, for compiling without weights."""
@@ -122,9 +123,9 @@ class Passes:
         by_row = sharding.named(self._mesh, ("rows", None), shape)
         blank = self._with_routes(MicroBatch.of(lambda: np.broadcast_to(np.int32(0), shape)))
         micro = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_row), blank)
-        tally = routing.empty(self._arch)
+        counts = expert_counts.empty(self._arch)
         with jax.set_mesh(self._mesh):
-            return self._backward.trace(loss, self._model, self._model.trained(), micro, out, other, tally)
+            return self._backward.trace(loss, self._model, self._model.trained(), micro, out, other, counts)
 
     def _place(self, micro: MicroBatch) -> MicroBatch:
         return sharding.put(self._with_routes(micro), sharding.named(self._mesh, ("rows", None), micro.tokens.shape))
@@ -136,8 +137,13 @@ class Passes:
         shape = (*micro.tokens.shape, self._arch.layers, self._arch.experts.active)
         return micro._replace(routes=np.broadcast_to(np.int16(OWN_CHOICE), shape))
 
-    def _score(self, model: Transformer, micro: Any, out: Out) -> tuple[Out, Any]:
+    def _score(self, model: Transformer, micro: Any, out: Out) -> Out:
+        return self._score_and_route(model, micro, out)[0]
+
+    def _score_and_route(self, model: Transformer, micro: Any, out: Out) -> tuple[Out, Any]:
         """With the experts that the model prefers, if it has any."""
+        if self._compute.drops_window:
+            model = Transformer(model.arch.without_window(), model.weights)
         attend = attention.packed(micro.visible_until, self._compute.attention)
         remat = self._compute.remat(micro.tokens.shape[1])
         dtype = self._compute.dtype
@@ -155,10 +161,12 @@ class Passes:
         micro: Any,
         out: Out,
         other: Any,
-        tally: Tally | None,
-    ) -> tuple[Weights, Out, Tally | None]:
+        counts: ExpertCounts | None,
+    ) -> tuple[Weights, Out, ExpertCounts | None]:
         # Cast here, the layers' matrices travel between devices in the compute type, and so does their gradient.
         cast = {name: w.astype(self._compute.dtype) if name in MATRICES else w for name, w in model.trained().items()}
-        out, pull_back, routes = jax.vjp(lambda new: self._score(model.updated(new), micro, out), cast, has_aux=True)
+        out, pull_back, routes = jax.vjp(
+            lambda new: self._score_and_route(model.updated(new), micro, out), cast, has_aux=True
+        )
         (new,) = pull_back(jax.grad(loss)(out, other))
-        return jax.tree.map(jnp.add, grads, new), out, routing.added(tally, micro, routes)
+        return jax.tree.map(jnp.add, grads, new), out, expert_counts.added(counts, micro, routes)

@@ -72,10 +72,11 @@ def merged(
     tensors = dict(base)
     factors: dict[tuple[str, bool], dict[str, np.ndarray]] = {}
     for key, tensor in adapter.items():
-        name = tensor_names.in_text_model(key.removeprefix(_PREFIX).replace(".base_layer.", "."))
+        in_peft = key.removeprefix(_PREFIX).replace(".base_layer.", ".")
+        name = tensor_names.in_text_model(in_peft)
         if name is None:
             continue
-        if factor := _FACTOR.fullmatch(name):
+        if factor := _FACTOR.fullmatch(in_peft):
             module, embedding, letter = factor.groups()
             factors.setdefault((module, bool(embedding)), {})[letter] = tensor[:].astype(np.float32)
         elif name in base or name in _TIED:
@@ -83,7 +84,7 @@ def merged(
         else:
             raise refusal(model, f"the model has no place for its {key}")
     for (module, is_embedding), pair in factors.items():
-        name = f"{module}.weight"
+        name = f"{tensor_names.in_text_model(module)}.weight"
         if tied and name in _TIED:
             raise refusal(model, f"it adapts {module}, and this model's embedding and head are one matrix")
         if name not in tensors or len(pair) < 2:

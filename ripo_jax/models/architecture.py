@@ -1,29 +1,14 @@
 """The shape of a model, read from its Hugging Face config."""
 
 import dataclasses
-from typing import Any
 
 from ripo_jax.core.errors import UserError
-from ripo_jax.models import families, rope
+from ripo_jax.models import config_values, families, rope
 from ripo_jax.models.families import Family, Settings
 from ripo_jax.models.rope import Rope
 
 _FULL = "full_attention"
 _WINDOWED = "sliding_attention"
-
-# Settings that would change the computation, with the values that this transformer implements.
-_SUPPORTED: dict[str, tuple[Any, ...]] = {
-    "mlp_bias": (False,),
-    "use_mrope": (False,),
-    "rope_interleaved": (False,),
-    "partial_rotary_factor": (1,),
-    "quantization_config": (),
-    "attn_logit_softcapping": (),
-    "final_logit_softcapping": (),
-    "use_bidirectional_attention": (False,),
-    "decoder_sparse_step": (1,),
-    "mlp_only_layers": ([],),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +49,11 @@ class Architecture:
     @classmethod
     def from_config(cls, config: Settings) -> "Architecture":
         """Reads `config.json`. A feature that is not implemented is an error, never ignored."""
-        config = families.text_settings(config)
+        config = config_values.typed(families.text_settings(config))
         family = families.of(config)
         settings = {key: value for key, value in {**family.defaults, **config}.items() if value is not None}
-        activation = (family.activation,)
         activation_key = "hidden_act" if family.activation == "silu" else "hidden_activation"
-        _require_supported(settings, _SUPPORTED | {activation_key: activation})
+        config_values.require_supported(settings, **{activation_key: (family.activation,)})
         try:
             return _read(family, settings)
         except KeyError as error:
@@ -77,8 +61,9 @@ class Architecture:
 
     def within(self, tokens: int) -> "Architecture":
         """The same model for sequences of up to so many tokens: it has no window if they all fit in it."""
-        if self.window is None or self.window < tokens:
-            return self
+        return self if self.window is None or self.window < tokens else self.without_window()
+
+    def without_window(self) -> "Architecture":
         return dataclasses.replace(self, window=None, windowed=(False,) * self.layers)
 
 
@@ -112,7 +97,7 @@ def _read(family: Family, settings: Settings) -> Architecture:
         query_gain=(head_dim / settings.get("query_pre_attn_scalar", head_dim)) ** 0.5,
         ropes=ropes,
         rope_of_layer=tuple(map(ropes.index, of_layer)),
-        window=settings["sliding_window"] if any(windowed) else None,
+        window=config_values.count("sliding_window", settings["sliding_window"]) if any(windowed) else None,
         windowed=windowed,
         biased=usually_biased if family.biased is None else family.biased,
         tied=settings.get("tie_word_embeddings", False),
@@ -125,23 +110,43 @@ def _windowed(family: Family, settings: Settings) -> tuple[bool, ...]:
     types = settings.get("layer_types", ())
     if unknown := [kind for kind in types if kind not in (_FULL, _WINDOWED)]:
         raise UserError(f"The model's config has {unknown[0]!r} in its layer_types, which is not supported.")
-    is_switched_off = "use_sliding_window" in family.defaults and not settings.get("use_sliding_window")
-    if family.is_windowed is None or is_switched_off or ("sliding_window" not in settings and not family.local_theta):
+    if family.is_windowed is None:
         return (False,) * len(layers)
+    is_switched_off = "use_sliding_window" in family.defaults and not settings.get("use_sliding_window")
+    if is_switched_off or "sliding_window" not in settings:
+        if _WINDOWED in types or (family.always_has_window and not types):
+            cause = "use_sliding_window is off" if is_switched_off else "sliding_window is null"
+            raise UserError(f"The model's config has layers of sliding attention, but its {cause}.")
+        return (False,) * len(layers)
+    if _FULL in types and "router" in family.names:  # transformers would give the window to all of them
+        raise UserError("The model's config mixes windowed and full layer_types, which this family does not have.")
     return tuple(types[i] == _WINDOWED if types else family.is_windowed(settings, i) for i in layers)
 
 
 def _rope(family: Family, settings: Settings, layer_type: str, head_dim: int) -> Rope:
     """transformers 4 writes rope_theta and rope_scaling. Version 5 writes rope_parameters, maybe by type of layer."""
     parameters = settings.get("rope_parameters", {})
-    is_by_type = _FULL in parameters or _WINDOWED in parameters
-    own = (parameters.get(layer_type) or {}) if is_by_type else {}
+    scaling = settings.get("rope_scaling", {})
+    theta = settings.get("rope_theta", 10_000.0)
+    if _FULL in parameters or _WINDOWED in parameters:
+        parameters = parameters.get(layer_type) or {}
+    elif parameters and family.local_theta:
+        raise UserError(f"The model's config must give its rope_parameters under {_FULL} and {_WINDOWED}.")
+    elif scaling:  # transformers then drops rope_parameters
+        if parameters.get("rope_theta") not in (None, scaling.get("rope_theta", theta)):
+            raise UserError(
+                "The model's config has rope_scaling beside rope_parameters, whose rope_theta would be lost. "
+                "Move the scaling's keys into rope_parameters."
+            )
+        parameters = {}
+
     if layer_type == _WINDOWED and family.local_theta:
-        own = {"rope_theta": settings.get("rope_local_base_freq", family.local_theta)} | own
+        own = {"rope_theta": settings.get("rope_local_base_freq", family.local_theta)} | parameters
     else:
-        scaling = settings.get("rope_scaling") or ({} if is_by_type else parameters)
-        own = {"rope_theta": settings.get("rope_theta", 10_000.0)} | own | scaling
-    _require_supported(own, _SUPPORTED)
+        own = {"rope_theta": theta} | parameters | scaling
+    if (key := "original_max_position_embeddings") in settings and not family.local_theta:
+        own[key] = settings[key]
+    config_values.require_supported(own)
     return rope.read(own, head_dim, settings["max_position_embeddings"])
 
 
@@ -151,9 +156,3 @@ def _experts(settings: Settings) -> Experts:
     if not 0 < active <= count:
         raise UserError(f"The model's config sets num_experts_per_tok={active}, but it has {count} experts.")
     return Experts(count, active, settings.get("norm_topk_prob", False))
-
-
-def _require_supported(settings: Settings, supported: dict[str, tuple[Any, ...]]) -> None:
-    for key, values in supported.items():
-        if settings.get(key) is not None and settings[key] not in values:
-            raise UserError(f"The model's config sets {key}={settings[key]!r}, which is not supported.")

@@ -43,8 +43,8 @@ def packed(visible_until: jax.Array, backend: Backend = XLA) -> Attend:
             return with_settings(), cache
         if backend.windows == "compiled":
             return jax.lax.cond(window.applies, lambda: with_settings(window=window.size), with_settings), cache
-        if backend.windows == "unshared" and backend.shares_prompts:
-            raise ValueError(f"{backend.name} cannot both share prompts and keep a window.")
+        if backend.windows == "no" or (backend.windows == "unshared" and backend.shares_prompts):
+            raise ValueError(f"{backend.name} cannot keep a window in these rows.")
         windowed = sharding.per_device(lambda n, *x: kernel(*x, window=n), (PartitionSpec(), *specs), by_head)
         return windowed(_limit(window), *inputs), cache
 

@@ -37,7 +37,9 @@ class Routing(NamedTuple):
 def route(experts: Experts, router: jax.Array, x: jax.Array, replayed: jax.Array | None) -> Routing:
     """A replay fixes which experts a token visits. Their weights are still this router's, so it learns."""
     logits = linear(x, router, jnp.float32)
-    preferred = jax.lax.top_k(jax.lax.stop_gradient(logits), experts.active)[1]
+    by_row = sharding.current_spec(x.shape, "rows", None, None)  # or XLA would gather all rows on every device
+    best = sharding.per_device(lambda own: jax.lax.top_k(own, experts.active)[1], by_row, by_row)
+    preferred = best(jax.lax.stop_gradient(logits))
     used = preferred if replayed is None else jnp.where(replayed == OWN_CHOICE, preferred, replayed)
     used = checkpoint_name(used, "routes")  # never recomputed, since other rounding could choose other experts
 
@@ -53,28 +55,33 @@ def mix(experts: Experts, widen: Hidden, narrow: Hidden, matrices: Matrices, x: 
 
     In a sampler `matrices` may hold only some of the experts. The other replicas along `fsdp` then have the rest.
     """
-    held = len(matrices["gate"])
-    peers = experts.count // held
+    in_replica = len(matrices["gate"])
+    replicas = experts.count // in_replica
     by_row = sharding.current_spec(x.shape, "rows", None, None)
-    by_expert = sharding.current_spec((held,), "experts")
-    parts = sharding.current_ways("experts") if by_expert[0] else 1
+    by_expert = sharding.current_spec((in_replica,), "experts")
+    on_device = in_replica // sharding.current_ways("experts") if by_expert[0] else in_replica
 
-    def on_device(matrices: Matrices, first: jax.Array, x: jax.Array, used: jax.Array, weights: jax.Array) -> jax.Array:
-        if peers > 1:  # each peer gets all their tokens, with the experts numbered from its own first one
-            x, weights = (jax.lax.all_gather(y, "fsdp", tiled=True) for y in (x, weights))
-            used = jax.lax.all_to_all(
-                jnp.concatenate([used - p * held for p in range(peers)]), "fsdp", 0, 0, tiled=True
-            )
-        visits = _Visits.of((used - first).reshape(-1, experts.active), held // parts)
-        product = functools.partial(grouped.product, sizes=visits.sizes, share=1 / (parts * peers))
+    def own_part(matrices: Matrices, x: jax.Array, used: jax.Array, weights: jax.Array) -> jax.Array:
+        """What this device's experts add. `used` counts from the first of them."""
+        visits = _Visits.of(used.reshape(-1, experts.active), on_device)
+        product = functools.partial(grouped.product, sizes=visits.sizes, share=on_device / experts.count)
         hidden = widen(product, matrices, _spread(x.reshape(-1, x.shape[-1]), visits))
         hidden *= weights.ravel().at[visits.order].get(unique_indices=True)[:, None].astype(x.dtype)
-        y = _summed(narrow(product, matrices, hidden), visits).reshape(x.shape)
-        return (jax.lax.psum_scatter(y, "fsdp", tiled=True) if peers > 1 else y)[None]
+        return _summed(narrow(product, matrices, hidden), visits).reshape(x.shape)
+
+    def part(matrices: Matrices, first: jax.Array, x: jax.Array, used: jax.Array, weights: jax.Array) -> jax.Array:
+        """`first` is the number, within its replica, of this device's first expert."""
+        if replicas == 1:
+            return own_part(matrices, x, used - first, weights)[None]
+        # Each replica gets the tokens of all, with the experts numbered from its own first one.
+        x, weights = (jax.lax.all_gather(y, "fsdp", tiled=True) for y in (x, weights))
+        for_each = jnp.concatenate([used - r * in_replica for r in range(replicas)])
+        used = jax.lax.all_to_all(for_each, "fsdp", 0, 0, tiled=True)
+        return jax.lax.psum_scatter(own_part(matrices, x, used - first, weights), "fsdp", tiled=True)[None]
 
     inputs = (by_expert, by_expert, by_row, by_row, by_row)
-    on_devices = sharding.per_device(on_device, inputs, PartitionSpec(by_expert[0], *by_row))
-    return on_devices(matrices, jnp.arange(0, held, held // parts), x, to.used, to.weights).sum(axis=0)
+    parts = sharding.per_device(part, inputs, PartitionSpec(by_expert[0], *by_row))
+    return parts(matrices, jnp.arange(0, in_replica, on_device), x, to.used, to.weights).sum(axis=0)
 
 
 class _Visits(NamedTuple):

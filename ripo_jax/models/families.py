@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from ripo_jax.core.errors import UserError
+from ripo_jax.models import config_values
 
 Settings = Mapping[str, Any]  # a model's config.json
 
@@ -27,6 +28,7 @@ class Family:
     defaults: Settings = dataclasses.field(default_factory=dict)  # for the keys that config.json may leave out
     # Whether layer i has the config's `sliding_window`, unless `layer_types` says. None in a family without windows.
     is_windowed: Callable[[Settings, int], bool] | None = None
+    always_has_window: bool = False
     has_rope: Callable[[Settings, int], bool] = lambda settings, i: True
     local_theta: float | None = None  # if set, windowed layers have a plain RoPE of their own, by default with this
     biased: tuple[str, ...] | None = None  # the matrices with a bias; None leaves it to `attention_bias`
@@ -68,6 +70,7 @@ FAMILIES = {
         _ATTENTION | _MLP | _QK_NORMS | _NORMS_AFTER,
         {"sliding_window": 4096, "rope_theta": 5e5, "rms_norm_eps": 1e-5},
         is_windowed=lambda settings, i: (i + 1) % 4 != 0,
+        always_has_window=True,
         local_theta=5e5,
         norms_span_heads=True,
     ),
@@ -88,6 +91,7 @@ FAMILIES = {
             "tie_word_embeddings": True,
         },
         is_windowed=lambda settings, i: (i + 1) % settings.get("sliding_window_pattern", 6) != 0,
+        always_has_window=True,
         local_theta=1e4,
         activation="gelu_pytorch_tanh",
         norms_add_one=True,
@@ -103,7 +107,7 @@ def text_settings(config: Settings) -> dict[str, Any]:
     outer = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
     shared = {key: config[key] for key in outer if config.get(key) is not None}
     alone = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    return (config.get("text_config") or {}) | shared | alone
+    return (config_values.typed(config).get("text_config") or {}) | shared | alone
 
 
 def of(settings: Settings) -> Family:

@@ -29,7 +29,7 @@ def still(head_dim: int) -> Rope:
 def read(settings: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
     """`settings` are one entry of `rope_parameters` in `config.json`, with its `rope_theta`."""
     settings = {key: value for key, value in settings.items() if value is not None}
-    kind = settings.get("rope_type", settings.get("type", "default"))
+    kind = settings.get("rope_type", settings.get("type", None if "factor" in settings else "default"))
     if kind not in _KINDS:
         raise UserError(f"The model's config sets rope_type={kind!r}. Supported: {', '.join(_KINDS)}.")
     plain = settings["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)

@@ -113,8 +113,9 @@ class Layout:
         self.memory = Memory(arch, mesh, self.dtype, has_critic, self.objective.needs_reference, self.rule)
         self.resident = sum(self.memory.resident().values())
         longest = rollout.max_prompt_tokens + rollout.max_new_tokens
+        self.attention_shape = backends.Shape.of(arch.within(longest), self.dtype)
         self.kernels: dict[backends.Section, backends.Backend] = {
-            "train": backends.choose("train", config.train.attention, chip, backends.Shape.of(arch, self.dtype)),
+            "train": backends.choose("train", config.train.attention, chip, self.attention_shape),
             "rollout": decoding_kernel(rollout, arch, chip, self.dtype, longest),
             **(kernels or {}),
         }
@@ -137,15 +138,11 @@ class Layout:
     @property
     def fallbacks(self) -> list[str]:
         """A sentence for each use of attention in which `auto` finds that no kernel of the chip serves the model."""
-        models: dict[backends.Section, Architecture] = {"train": self.arch}
-        if self.samples:
-            models["rollout"] = self.arch.within(self.sizes.max_tokens)
-        sentences = [
-            backends.fallback(section, self.machines.chip, backends.Shape.of(arch, self.dtype))
-            for section, arch in models.items()
-            if getattr(self.config, section).attention == "auto"
-        ]
-        return list(filter(None, sentences))
+        open_sections = [section for section in self.kernels if getattr(self.config, section).attention == "auto"]
+        used = [section for section in open_sections if section == "train" or self.samples]
+        return list(
+            filter(None, (backends.fallback(section, self.machines.chip, self.attention_shape) for section in used))
+        )
 
     def most_speculation(self, sizes: sizes.Sizes) -> speculation.Speculation:
         """For estimates: a run that has yet to try its kernels may get one that takes more queries."""
@@ -180,6 +177,7 @@ class Layout:
         chip = self.machines.chip
         attention = self.kernels["train"]
         compute, usual_tokens = self._on_accelerator(attention) if chip.memory else self._on_cpu(attention, critic)
+        compute = dataclasses.replace(compute, drops_window=self.attention_shape.window != self.arch.window)
         packer = Packer(
             rows=self.shape[0] * self.shape[1],
             row_tokens=train.microbatch_tokens or usual_tokens,
@@ -207,7 +205,8 @@ class Layout:
             head_tokens=2048 if (self.machines.chip.memory or 0) > 40 * GIB else 512,
         )
         # Where a row's cost grows with its length squared, short answers are better off in short rows.
-        options = [2048, 4096, 8192, 16384] if attention.suits_long_rows else [2048, 4096]
+        # But a mixture gathers all its experts for every row, and computes with few of them.
+        options = [2048, 4096, 8192, 16384] if attention.suits_long_rows or self.arch.experts else [2048, 4096]
         recomputing = dataclasses.replace(compute, short_remat="full")
         return compute, max(self._fitting(compute, options) or self._fitting(recomputing, options) or [1024])
 

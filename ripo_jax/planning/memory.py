@@ -76,6 +76,7 @@ class Memory:
 
         # For each token and layer: its input, and without full recomputation the results of its products.
         products = 2 * heads + kv + 2 * mlp + arch.embed // tensor
+        products += arch.embed // tensor * ("mlp_out_norm" in arch.family.names)
         kept = arch.embed // tensor + {"full": 0, "light": 1, "off": 3}[compute.remat(length)] * products
         kept += self._visits() * (compute.remat(length) == "off")
         # The peak is in the head's backward pass or in a layer's, when the layers' new gradient exists too.

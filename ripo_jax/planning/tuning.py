@@ -84,7 +84,9 @@ def _trial(layout: Layout, section: Section) -> Trial:
     lengths = layout.packer.lengths
     usual = next(length for length in lengths if length >= layout.packer.row_tokens)
     heads = _heads(layout.arch, layout.shape[2])
-    return PackedTrial(*heads, tuple(sorted({usual, lengths[-1]})), layout.sizes.max_tokens, bool(layout.arch.window))
+    return PackedTrial(
+        *heads, tuple(sorted({usual, lengths[-1]})), layout.sizes.max_tokens, bool(layout.attention_shape.window)
+    )
 
 
 def _paged_trial(rollout: Rollout, arch: Architecture, sizes: Sizes) -> Trial:

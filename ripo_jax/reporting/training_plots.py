@@ -30,6 +30,8 @@ _UNLESS_ZERO: dict[str, _Curve] = {
     "kl": ("Movement within a step", "KL(old ‖ current)", "log"),
     "kl_ref": ("Distance from the reference", "KL term", "log"),
     "hinge_active": ("DisCO's constraint active", "Share of updates", "share"),
+    "routing_gap": ("Routed otherwise by the trainer", "Share of tokens and layers", "share"),
+    "expert_load_max": ("The busiest expert", "Multiple of an even load", "linear"),
     "value_loss": ("The critic's loss", "Value loss", "log"),
     "grading_timeouts": ("Grading timed out", "Answers", "linear"),
     "grading_errors": ("Grading failed", "Answers", "linear"),

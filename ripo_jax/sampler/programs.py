@@ -39,7 +39,7 @@ class Drawn(NamedTuple):
     tokens: jax.Array  # [passes, B, 1 + proposals]
     logp: jax.Array  # the same
     entropy: jax.Array  # the same
-    routes: Any = None  # with experts, [passes, B, 1 + proposals, L, A]: of the token that each was drawn after
+    routes: Any = None  # if they are kept, [passes, B, 1 + proposals, L, A]: of the token that each was drawn after
 
 
 class ReplicaState(NamedTuple):
@@ -56,13 +56,13 @@ class _Progress(NamedTuple):
     drawn: Drawn
 
 
-def prefill(model: Transformer, cache: Cache, pieces: Pieces) -> tuple[Cache, Any]:
-    """With experts it also gives the tokens' routes, [B, page size, L, A]."""
+def prefill(keeps_routes: bool, model: Transformer, cache: Cache, pieces: Pieces) -> tuple[Cache, Any]:
+    """With `keeps_routes` it also gives the tokens' routes, [B, page size, L, A]."""
     offsets = jnp.arange(pieces.tokens.shape[1])
     positions = pieces.start[:, None] + offsets
     attend = attention.paged(pieces.tables, positions, offsets < pieces.length[:, None])
     _, cache, routes = model(pieces.tokens, positions, attend, cache, dtype=cache.dtype)
-    return cache, _compact(model.arch, routes)
+    return cache, _compact(model.arch, routes) if keeps_routes else None
 
 
 def copy_pages(_: None, cache: Cache, pairs: jax.Array) -> tuple[Cache, None]:
@@ -83,6 +83,7 @@ def decode(
     passes: int,
     proposals: int,
     backend: Backend,
+    keeps_routes: bool,
     shared: tuple[Transformer, jax.Array, jax.Array],
     state: ReplicaState,
     slots: Slots,
@@ -105,7 +106,8 @@ def decode(
         logits = sharding.constrain(logits.reshape(inputs.size, -1), "tokens", None)
         samples = jnp.repeat(slots.sample, len(offsets))
         new = jax.vmap(sampling.draw_at, (0, None, 0, 0))(logits, key, samples, positions.ravel())
-        return [*(x.reshape(inputs.shape) for x in new), _compact(model.arch, routes)], cache
+        routes = _compact(model.arch, routes) if keeps_routes else None
+        return [*(x.reshape(inputs.shape) for x in new), routes], cache
 
     def one_pass(before: _Progress) -> _Progress:
         slots = before.slots
@@ -140,7 +142,7 @@ def decode(
     blank = Drawn(
         jnp.zeros(shape[:2], jnp.int32), *(jnp.zeros(shape, dtype) for dtype in ("int32", "float32", "float32"))
     )
-    if experts := model.arch.experts:
+    if keeps_routes and (experts := model.arch.experts):
         blank = blank._replace(routes=_compact(model.arch, jnp.zeros((*shape, model.arch.layers, experts.active))))
     done = jax.lax.while_loop(is_busy, one_pass, _Progress(jnp.int32(0), slots, state, blank))
     return done.state, done.drawn

@@ -92,14 +92,15 @@ class Sampler:
         placed = sharding.named(self._mesh, ("rows", "heads"), (len(self.replicas), len(like[0])))
         self._by_replica = sharding.named(self._mesh, ("rows",), (len(self.replicas),))
         self._new_cache = _zeros_maker(len(self.replicas), like, placed)
-        self._prefill = _per_replica(placed, programs.prefill)
+        self._prefill = _per_replica(placed, programs.prefill, self._keeps_routes)
         self._copy_pages = _per_replica(placed, programs.copy_pages)
         table = jax.ShapeDtypeStruct((lookup.entries(sizes.pages * sizes.page_size),), jnp.uint32)
         self._new_table = _zeros_maker(len(self.replicas), table, self._by_replica)
         self._remember = _per_replica(self._by_replica, programs.remember)
         states = ReplicaState(placed, self._by_replica)  # type: ignore[arg-type]
         self._decode = {
-            n: _per_replica(states, programs.decode, sampling, sizes.passes, n, attention) for n in speculation.options
+            n: _per_replica(states, programs.decode, sampling, sizes.passes, n, attention, self._keeps_routes)
+            for n in speculation.options
         }
 
     def generate(

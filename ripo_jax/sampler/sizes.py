@@ -1,6 +1,7 @@
 """The sampler's fixed shapes, and how they are chosen when the config leaves them open."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -130,6 +131,7 @@ def choose(
 
 def _spreads(arch: Architecture, machines: Machines, tensor: int) -> list[int]:
     """The numbers of replicas that can share the experts evenly, within one TPU slice."""
-    in_slice = machines.devices // machines.slices // tensor
-    experts = arch.experts.count if arch.experts else 1
-    return [1, *(n for n in range(2, in_slice + 1) if in_slice % n == experts % (n * tensor) == 0)]
+    if not arch.experts or arch.experts.count % tensor:
+        return [1]
+    most = math.gcd(machines.devices // machines.slices // tensor, arch.experts.count // tensor)
+    return [n for n in range(1, most + 1) if most % n == 0]

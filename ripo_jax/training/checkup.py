@@ -52,16 +52,13 @@ def _kernels(layout: Layout) -> Iterator[Finding]:
     queries = [1 + proposals for proposals in layout.speculation.options]
     length = 1024 if training == backends.XLA else 2048
 
-    def windows(backend: backends.Backend) -> list[int | None]:
-        return [None, comparisons.WINDOW] if layout.arch.window and backend.windows != "no" else [None]
+    windows = [None, comparisons.WINDOW] if layout.attention_shape.window else [None]
 
     def training_errors() -> list[dict[str, float]]:
-        return [comparisons.packed_errors(training, *shape, length, window=w) for w in windows(training)]
+        return [comparisons.packed_errors(training, *shape, length, window=w) for w in windows]
 
     def decoding_errors() -> list[dict[str, float]]:
-        return [
-            comparisons.paged_errors(decoding, *shape, queries=n, window=w) for n in queries for w in windows(decoding)
-        ]
+        return [comparisons.paged_errors(decoding, *shape, queries=n, window=w) for n in queries for w in windows]
 
     for label, compare in (
         (f"training attention ({training.label})", training_errors),

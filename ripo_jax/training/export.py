@@ -33,6 +33,7 @@ SHARD_BYTES = 2 * 10**9
 _UNFINISHED = "export.unfinished"
 _COPIED = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
+    "chat_template.json",
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
 )
 
@@ -120,7 +121,7 @@ def _tensors(arch: Architecture, name: str, trained: Trained, base: dict[str, An
         whole = trained(name)
         if whole.shape != table[name].shape:
             raise UserError(f"The checkpoint's {name} is {whole.shape}, but the model's is {table[name].shape}.")
-        yield from _unstacked(table[name], whole)
+        yield from map(np.copy, _unstacked(table[name], whole))  # a view would keep the whole beside the next
     elif f"{name}_lora_a" in table:
         factors = (_unstacked(table[name], trained(f"{name}_lora_{letter}")) for letter in "ab")
         for source, a, b in zip(table[name].sources, *factors, strict=True):

@@ -133,3 +133,23 @@ def test_the_gap_and_the_load_count_the_scored_tokens_and_the_reference_routes_f
     visits, even = measures.fractions["expert_load"]
     assert visits.tolist() == [np.bincount(used[:, layer].ravel(), minlength=8).tolist() for layer in range(2)]
     np.testing.assert_allclose(even, len(used) * 3 / 8)
+
+
+def test_a_group_whose_prompt_was_changed_routes_for_itself(tmp_path):
+    old = model_of("qwen3_moe", tmp_path)
+    groups, _ = with_routes_of(old, sampled_by(old))
+    groups[1] = dataclasses.replace(groups[1], prompt=groups[1].prompt[2:])
+    for q, has_routes in ((1, False), (2, True)):
+        (micro,) = Packer(1, 64, 14, LIMIT).pack(groups, np.tile(np.arange(4)[:, None] == q, 4), replay=True)
+        assert (micro.routes >= 0).any() == has_routes
+
+
+def test_a_window_that_holds_every_sequence_is_kept_from_a_kernel_that_takes_none(tmp_path):
+    """The rows are longer than the window."""
+    old = tiny.load(tiny.write_model(tmp_path, **tiny.FAMILIES["gemma3"] | {"sliding_window": 14 + LIMIT}))
+    groups, model = sampled_by(old), shifted(old, 0.03)
+    unable = dataclasses.replace(SEGMENTS, windows="no")
+    grads, _ = accumulated(RIPO, model, old, groups, attention=unable, drops_window=True)
+    assert_same_gradient(grads, unsplit(RIPO, model, old, groups)[1])
+    with pytest.raises(ValueError, match="cannot keep a window"):
+        accumulated(RIPO, model, old, groups, attention=unable)

@@ -120,8 +120,13 @@ def test_a_run_exports_it_merged_and_notices_another(model_dir, tmp_path):
 
 def test_one_for_a_model_with_a_vision_tower_is_merged_into_the_language_model(model_dir, tmp_path):
     tensors = factors(Q.replace("model.", "model.language_model."), 32, 32)
-    folder = write_adapter(tmp_path, model_dir, tensors | factors("model.vision_tower.encoder.q_proj", 8, 8))
+    folder = write_adapter(
+        tmp_path,
+        model_dir,
+        tensors | factors("model.vision_tower.encoder.q_proj", 8, 8),
+        alpha_pattern={"language_model.layers.0.self_attn.q_proj": 10},
+    )
     a, b = tensors.values()
     np.testing.assert_allclose(
-        tiny.load(folder).weights["q"][0], tiny.load(model_dir).weights["q"][0] + 3 * b @ a, atol=1e-6
+        tiny.load(folder).weights["q"][0], tiny.load(model_dir).weights["q"][0] + 10 / 2 * b @ a, atol=1e-6
     )

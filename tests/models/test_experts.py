@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tiny
 from test_kernels import normal, with_gradient
 
-from ripo_jax.models import experts, products
+from ripo_jax.cluster import sharding
+from ripo_jax.models import experts, products, transformer
 from ripo_jax.models.architecture import Experts
 from ripo_jax.models.kernels import grouped
 
@@ -69,3 +71,22 @@ def test_a_replay_fixes_the_experts_and_no_token_is_dropped(normalised, device, 
         for way in (mixed, plainly_mixed)
     )
     chex.assert_trees_all_close(fast, slow, atol=1e-4, rtol=1e-4)
+
+
+def test_each_device_ranks_the_experts_for_its_own_rows():
+    mesh = tiny.mesh(fsdp=4)
+    x = jax.device_put(normal(0, 4, 6, 8), sharding.named(mesh, ("rows",), (4,)))
+    with jax.set_mesh(mesh):
+        program = jax.jit(lambda x: experts.route(Experts(6, 2, True), normal(1, 6, 8), x, None)).lower(x).compile()
+    assert "all-gather" not in program.as_text()
+
+
+@pytest.mark.parametrize("remat", ["light", "full"])
+def test_the_backward_pass_does_not_choose_experts_again(remat):
+    layer = transformer.rematerialised(
+        lambda router, x: experts.route(Experts(6, 2, True), router, x, None).weights, remat
+    )
+    gradient = jax.make_jaxpr(jax.grad(lambda *inputs: jnp.sum(layer(*inputs) ** 2)))(
+        normal(0, 6, 8), normal(1, 1, 5, 8)
+    )
+    assert str(gradient).count("top_k") == 1

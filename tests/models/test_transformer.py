@@ -144,6 +144,13 @@ def test_yarn_s_rarer_settings(more):
     assert rope.gain == pytest.approx(gain)
 
 
+def test_yarn_s_original_context_may_stand_outside_its_settings():
+    outside = {"rope_scaling": {"rope_type": "yarn", "factor": 8.0}, "original_max_position_embeddings": 512}
+    assert Architecture.from_config(tiny.CONFIG | outside) == Architecture.from_config(
+        tiny.CONFIG | {"rope_scaling": tiny.YARN}
+    )
+
+
 def test_yarn_lengthens_the_context_as_qwen_s_instructions_expect():
     """They add `rope_scaling`, and leave `max_position_embeddings` as it is."""
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
@@ -241,6 +248,18 @@ def test_a_cut_off_download_is_named(tmp_path):
         ({"model_type": "gemma3", "quantization_config": {"bits": 4}}, "quantization_config"),
         (tiny.MIXTURE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
         (tiny.MIXTURE | {"num_experts_per_tok": 9}, "num_experts_per_tok=9, but it has 8"),
+        ({"rope_scaling": {"factor": 4}}, "rope_type=None"),
+        ({"rope_scaling": "yarn"}, "rope_scaling in the model's config must be a mapping"),
+        ({"rope_scaling": tiny.YARN | {"factor": 0}}, "factor in the model's config must be a number above 0"),
+        ({"rope_scaling": tiny.YARN, "rope_parameters": {"rope_theta": 1e6}}, "rope_theta would be lost"),
+        ({"layer_types": 3}, "layer_types in the model's config must be a list"),
+        ({"layer_types": ["sliding_attention"] * 2}, "use_sliding_window is off"),
+        ({"model_type": "gemma3", "text_config": [1]}, "text_config"),
+        (FAMILIES["mistral"] | {"sliding_window": 0}, "sliding_window in the model's config must be a whole number"),
+        (FAMILIES["gemma3"] | {"sliding_window": None}, "sliding_window is null"),
+        (FAMILIES["gemma3"] | {"sliding_window_pattern": 0}, "sliding_window_pattern"),
+        (FAMILIES["olmo3"] | {"rope_parameters": tiny.YARN}, "under full_attention and sliding_attention"),
+        (tiny.MIXTURE | {"use_sliding_window": True, "layer_types": ["full_attention"] * 2}, "mixes windowed"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "gpt2"}, "gpt2"),
     ],

@@ -70,4 +70,4 @@ def test_a_recipe_lowers_with_the_chip_s_kernels(devices, recipe, model, keys, l
 def test_windows_and_experts_lower_with_the_kernels_that_serve_them(devices, model, in_decode, in_update):
     kernels, ragged = lowered(devices, "ripo_qwen", model, ["train.remat=light", "mesh.tensor=2"])
     assert (kernels["decode"], kernels["update, 16384 tokens"]) == (in_decode, in_update)
-    assert ragged == (["prefill", "decode", "update, 16384 tokens"] if devices == "v6e:8x8" else [])
+    assert {name.split(",")[0] for name in ragged} == ({"prefill", "decode", "update"} if "8x8" in devices else set())

@@ -102,6 +102,10 @@ def test_a_window_that_holds_every_sequence_costs_no_kernel(plan, tokens, kernel
         "Olmo-3.1-32B-Instruct", "--devices=h100:16", f"--config.rollout.max_new_tokens={tokens}", SHORT_STEP
     )
     assert figures["attention"]["rollout"] == kernel and bool(figures["fallbacks"]) == (kernel == "xla")
+    figures = plan(
+        "Olmo-3.1-32B-Instruct", "--devices=a100:32", f"--config.rollout.max_new_tokens={tokens}", SHORT_STEP
+    )
+    assert figures["attention"]["train"] == kernel.replace("mosaic", "cudnn")
 
 
 def test_each_slice_holds_a_whole_copy_of_the_weights(plan):

@@ -31,6 +31,7 @@ def test_it_learns_and_transformers_reads_the_export(family, tmp_path):
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3, rewards
     assert max(row["logp_gap"] for row in rows) < 1e-4
     assert ("routing_gap" in rows[0]) == ("expert_load" in rows[0]) == (family == "qwen3_moe")
+    assert rows[0].get("routing_gap", 0) == 0  # it is null if nothing was replayed
     export.export(tmp_path / "run", tmp_path / "out")
     assert_transformers_gives_the_trained_logits(config, tmp_path / "run", tmp_path / "out", 1e-4)
 

@@ -11,7 +11,7 @@ from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.experts import OWN_CHOICE
 
 
-class Tally(NamedTuple):
+class ExpertCounts(NamedTuple):
     """Counts of tokens, for each layer."""
 
     visits: jax.Array  # [L, X] to each expert
@@ -29,15 +29,15 @@ class Tally(NamedTuple):
         return self.visits, self.visits.mean(axis=1, keepdims=True)
 
 
-def empty(arch: Architecture) -> Tally | None:
+def empty(arch: Architecture) -> ExpertCounts | None:
     if not arch.experts:
         return None
     shapes = ((arch.layers, arch.experts.count), (arch.layers,), (arch.layers,))
     zeros: list[Any] = [np.zeros(shape, np.int32) for shape in shapes]
-    return Tally(*zeros)
+    return ExpertCounts(*zeros)
 
 
-def added(before: Tally | None, micro: MicroBatch, preferred: jax.Array) -> Tally | None:
+def added(before: ExpertCounts | None, micro: MicroBatch, preferred: jax.Array) -> ExpertCounts | None:
     """With a micro-batch's tokens. `preferred` [rows, T, L, A] is what the trainer's routers chose."""
     if before is None:
         return None
@@ -48,7 +48,7 @@ def added(before: Tally | None, micro: MicroBatch, preferred: jax.Array) -> Tall
     differs = ~(given[..., None] == preferred[..., None, :]).any(axis=-1).all(axis=-1)
     used = jnp.where(is_replayed[..., None], given, preferred)
     layer = jnp.arange(used.shape[2])[:, None]
-    return Tally(
+    return ExpertCounts(
         visits=jnp.asarray(before.visits).at[layer, used].add(is_scored[..., None].astype(jnp.int32)),
         replayed=before.replayed + is_replayed.sum(axis=(0, 1)),
         differing=before.differing + (is_replayed & differs).sum(axis=(0, 1)),
