@@ -57,7 +57,7 @@ def llama(turn: str) -> ParsedTurn:
 
 
 def parser_for(tokenizer: Tokenizer) -> Callable[[str], ParsedTurn]:
-    """The one that can read a call as the model's chat template writes it. Raises a `UserError` if none can."""
+    """The one that reads a call as the model's chat template writes or asks for it. Raises a `UserError` if none."""
     call = FunctionCall("probe", {"number": 1})
     schema = {"name": "probe", "description": "@schema@", "parameters": {"type": "object", "properties": {}}}
     tools = {"tools": [{"type": "function", "function": schema}]}
@@ -69,15 +69,24 @@ def parser_for(tokenizer: Tokenizer) -> Callable[[str], ParsedTurn]:
             "tool.functions is set, but the model's chat template has no place for tools. Choose a model that has "
             "function calling, or use tool.name, which needs nothing of the template."
         )
-    whole = tokenizer.prompt([*question, ParsedTurn("", [call]).as_message(), *reply], arguments=tools)[0]
+    try:
+        whole = tokenizer.prompt([*question, ParsedTurn("", [call]).as_message(), *reply], arguments=tools)[0]
+        between = tokenizer.decode(tokenizer.after_turn(question, reply, arguments=tools, is_closed=False))
+    except UserError as error:
+        raise _other_format(f"refuses such a call or its reply ({error.__cause__ or error})") from error
+    if "@reply@" in between and tokenizer.takes_calls_as_text:
+        return qwen
     written = whole.removeprefix(asked.removesuffix("<think>\n"))
-    between = tokenizer.decode(tokenizer.after_turn(question, reply, arguments=tools, is_closed=False))
     for parse in (qwen, llama):
         if "@reply@" in between and parse(written.removesuffix(between)).calls[-1:] == [call]:
             return parse
-    raise UserError(
-        "tool.functions reads calls in the formats of Qwen and Llama 3, but the model's chat template writes a call "
-        f"and its reply as {written[-300:]!r}. Use tool.name, whose markup you can set."
+    raise _other_format(f"writes a call and its reply as {written[-300:]!r}")
+
+
+def _other_format(finding: str) -> UserError:
+    return UserError(
+        f"tool.functions reads calls in the formats of Qwen and Llama 3, but the model's chat template {finding}. "
+        "Use tool.name, whose markup you can set."
     )
 
 

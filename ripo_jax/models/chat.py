@@ -33,6 +33,10 @@ _TODAY = datetime.date(2024, 7, 26)
 _BLANK = "@text@"
 _PROBE = [{"role": role, "content": _BLANK} for role in ("user", "assistant", "user")]
 _TURN = "\ufdd1"  # stands for the model's turn. Unicode sets it aside for a program's own use.
+_ASKED = {"role": "user", "content": "."}
+_SCHEMA = {"name": "probe", "description": _BLANK, "parameters": {"type": "object", "properties": {}}}
+_TOOLS = {"tools": [{"type": "function", "function": _SCHEMA}]}
+PROBE_CALL = {"type": "function", "function": {"name": "probe", "arguments": {"number": 1}}}
 
 
 class Seams(NamedTuple):
@@ -43,10 +47,7 @@ class Seams(NamedTuple):
     after_answer: str = ""  # between that and the next user's
     closing: str = ""  # after the assistant's text, if that is the last
     cue: str = ""  # after the last user's text, for the model to go on from
-
-    @property
-    def user_opening(self) -> str:
-        return self.after_answer.removeprefix(self.closing)
+    user_opening: str = ""  # the part of `after_answer` that belongs to the user's turn
 
 
 class ChatTemplate:
@@ -64,6 +65,7 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template does not parse: {error}") from error
         self.bos = special_tokens.get("bos_token", "")
+        self._eos = special_tokens.get("eos_token", "")
 
     def prompt(
         self, messages: Messages, system_prompt: str = "default", arguments: Mapping[str, Any] | None = None
@@ -93,8 +95,17 @@ class ChatTemplate:
 
         A template may rewrite earlier turns, as Qwen3's drops their thinking, so one rendering need not begin with the
         last. This one has a mark in place of the turn, and of the messages before it only the roles.
+
+        Mistral's moves the system's text and the tools to the last user's turn. They are left out here, since the
+        prompt has them.
         """
         outline = [m if m["role"] == "system" else {"role": m["role"], "content": "."} for m in earlier]
+        if self._moves_system:
+            outline = [m for m in outline if m["role"] != "system"]
+            replies = [m for m in replies if m["role"] != "system" or system_prompt == "default"]
+            system_prompt = "default"
+        if arguments and self._moves_tools:
+            arguments = {**arguments, "tools": None}
         text = self.prompt([*outline, {"role": "assistant", "content": _TURN}, *replies], system_prompt, arguments)
         if _TURN not in text:
             raise UserError("The model's chat template leaves out the assistant's turns, so a chat cannot go on.")
@@ -111,8 +122,45 @@ class ChatTemplate:
             except UserError:
                 continue
             if len(parts := whole.split(_BLANK)) == len(turns) + 1:
-                return Seams(parts[0], parts[1], parts[2], answered.rpartition(_BLANK)[2], asked.rpartition(_BLANK)[2])
+                closing, cue = answered.rpartition(_BLANK)[2], asked.rpartition(_BLANK)[2]
+                return Seams(parts[0], parts[1], parts[2], closing, cue, self._user_opening(parts[2], closing, system))
         return None
+
+    @functools.cached_property
+    def takes_calls_as_text(self) -> bool:
+        """Whether it asks for calls in Qwen's tags but passes over `tool_calls`, as SmolLM3's does."""
+        turn = {"role": "assistant", "content": ""}
+        text = self._tried([_ASKED, turn], _TOOLS)
+        asks = all(word in text for word in ("<tool_call>", "</tool_call>", "name", "arguments"))
+        return asks and text == self._tried([_ASKED, turn | {"tool_calls": [PROBE_CALL]}], _TOOLS)
+
+    @functools.cached_property
+    def _moves_system(self) -> bool:
+        return self._is_in_later_turn([{"role": "system", "content": _BLANK}], {})
+
+    @functools.cached_property
+    def _moves_tools(self) -> bool:
+        return self._is_in_later_turn([], _TOOLS)
+
+    def _is_in_later_turn(self, system: Messages, arguments: Mapping[str, Any]) -> bool:
+        """Whether the blank in either argument is written after the assistant's first turn."""
+        turns = [*system, _ASKED, {"role": "assistant", "content": _TURN}, _ASKED]
+        return _BLANK in self._tried(turns, arguments).partition(_TURN)[2]
+
+    def _user_opening(self, after_answer: str, closing: str, system: Messages) -> str:
+        """A template may close the last turn with EOS, beside or in place of what closes the others."""
+        if after_answer.startswith(closing):
+            return after_answer.removeprefix(closing)
+        of_user = self._tried([*system, _PROBE[0]], {}).rpartition(_BLANK)[2]
+        ends = (end.removesuffix(self._eos) for end in (closing, of_user))
+        return after_answer.removeprefix(next((end for end in ends if end and after_answer.startswith(end)), ""))
+
+    def _tried(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
+        """A made-up conversation's text, which is empty if the template refuses it."""
+        try:
+            return self._render(messages, False, arguments)
+        except UserError:
+            return ""
 
     def _preamble(self, arguments: Mapping[str, Any]) -> tuple[str, str]:
         """What the template writes ahead of the first user turn, and the part of that (BOS) which is no system turn.

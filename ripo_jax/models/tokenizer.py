@@ -27,6 +27,9 @@ class Tokenizer:
         self.template = chat.ChatTemplate(sources["default"], named)
         self._tool_template = chat.ChatTemplate(sources["tool_use"], named) if "tool_use" in sources else self.template
         self.size = codec.size  # A model's head may have more rows than this.
+        has_line_break = "\n" in codec.decode(codec.encode("\n"))
+        self._adds_space = has_line_break and self._after_line_break("0") != codec.encode("0")  # as SentencePiece does
+        self._markup = {i: token for i, token in codec.added.items() if token.replace("▁", " ").strip()}
 
         ids = {key: codec.id(token) for key, token in named.items()}
         wants_bos = settings.get("add_bos_token", codec.bos is not None)
@@ -46,7 +49,7 @@ class Tokenizer:
         roles = [*self._added_in(self._seams.before_answer)[:1], *self._added_in(self._seams.user_opening)]
         control = codec.special | {i for i in (*roles, *self.stop_ids) if i in codec.added}
         self._control = _any_of(codec.added[i] for i in sorted(control))
-        self._added = _any_of(token for token in codec.added.values() if token.strip())
+        self._added = _any_of(self._markup.values())
 
         # Gemma 3 1B has no row for its tokenizer's last token, which stands for images. No text is encoded to that.
         rows = of_model.get("vocab_size", self.size)
@@ -54,6 +57,11 @@ class Tokenizer:
         unwritten = {i for i in codec.special - used if not any(codec.added[i] in text for text in sources.values())}
         if rows < self.size and unwritten.issuperset(range(rows, self.size)):
             self.size = rows
+
+    @property
+    def takes_calls_as_text(self) -> bool:
+        """Whether calls of functions belong in a turn's content, in Qwen's tags."""
+        return self._tool_template.takes_calls_as_text
 
     def prompt(
         self, messages: chat.Messages, system_prompt: str = "default", arguments: Mapping[str, Any] | None = None
@@ -69,7 +77,7 @@ class Tokenizer:
         first, *rest = template.prompt(cut[0], system_prompt, cut[1]).split(_CUT)
         if "".join([first, *rest]) != text:
             raise UserError(f"The chat template cannot keep a special token in this prompt as text: {text!r:.300}")
-        return text, self.encode_prompt(first) + [i for piece in rest for i in self.encode(piece)]
+        return text, self.encode_prompt(first) + self._encode_pieces(rest)
 
     def after_turn(
         self,
@@ -85,7 +93,7 @@ class Tokenizer:
         """
         cut = _with_cuts(list(replies), self._added)
         text = self._template_for(arguments).after_turn(earlier, cut, system_prompt, arguments)
-        ids = [i for piece in text.split(_CUT) for i in self.encode(piece)]
+        ids = self._encode_pieces(text.split(_CUT))
         closing = next((place for place, i in enumerate(ids) if i in self.stop_ids), None)
         if is_closed and closing is not None and not self.decode(ids[:closing]).strip():
             return ids[closing + 1 :]
@@ -109,21 +117,28 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """Ids that start with exactly one BOS if the template or the tokenizer asks for one."""
-        ids = self._codec.encode(text)
+        ids = self.encode(text)
         return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
 
     def encode(self, text: str) -> list[int]:
-        return self._codec.encode(text)
+        return self._checked(self._codec.encode(text), text)
 
-    def encode_message(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str) -> list[int]:
+        """For text that follows other text, and so must not get the space that some tokenizers put before a text."""
+        return self._checked(self._continued(text), text)
+
+    def encode_message(self, text: str, is_continuation: bool = False) -> list[int]:
         """As a message's text is in a prompt: a special token that it spells comes in pieces."""
-        return [i for piece in _with_cuts(text, self._control).split(_CUT) for i in self.encode(piece)]
+        pieces = _with_cuts(text, self._control).split(_CUT)
+        if is_continuation:
+            return self._encode_pieces(pieces)
+        return self.encode(pieces[0]) + self._encode_pieces(pieces[1:])
 
     def encode_plain(self, text: str) -> list[int]:
-        """For text from outside: where it spells an added or special token, that token comes in pieces."""
-        encode = self._codec.encode
-        added = self._codec.added
-        return [j for i in encode(text) for j in (encode(added[i][0]) + encode(added[i][1:]) if i in added else [i])]
+        """For a continuation from outside: an added or special token comes in pieces, unless it is white space."""
+        pieces = _with_cuts(text, self._added).split(_CUT) if self._adds_space else [text]  # it may add one after each
+        ids = [i for piece in pieces for i in self._continued(piece)]
+        return [j for i in ids for j in (self._spelt(self._markup[i]) if i in self._markup else [i])]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._codec.decode(list(ids))
@@ -136,6 +151,28 @@ class Tokenizer:
         """The text without any special token."""
         return self.response([i for i in ids if i not in self._codec.special])
 
+    def _encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        return [i for piece in pieces for i in self.encode_continuation(piece)]
+
+    def _spelt(self, token: str) -> list[int]:
+        return self._continued(token[0]) + self._continued(token[1:])
+
+    def _continued(self, text: str) -> list[int]:
+        return self._after_line_break(text) if self._adds_space else self._codec.encode(text)
+
+    def _after_line_break(self, text: str) -> list[int]:
+        """The line break takes any space that the tokenizer adds. If it merges with the text, that stands alone."""
+        start, ids = self._codec.encode("\n"), self._codec.encode("\n" + text)
+        return ids[len(start) :] if ids[: len(start)] == start else self._codec.encode(text)
+
+    def _checked(self, ids: list[int], text: str) -> list[int]:
+        if (highest := max(ids, default=0)) >= self.size:
+            raise UserError(
+                f"The model has no embedding for its tokenizer's {self.decode([highest])}. "
+                f"Remove that token from this text: {text!r:.300}"
+            )
+        return ids
+
     def _template_for(self, arguments: Mapping[str, Any] | None) -> chat.ChatTemplate:
         return self._tool_template if arguments and arguments.get("tools") else self.template
 
@@ -147,8 +184,7 @@ class Tokenizer:
         return next(iter([i for i in added if i in self._codec.special] + at_once), None)
 
     def _added_in(self, text: str) -> list[int]:
-        added = self._codec.added
-        return [i for i in self.encode(text) if i in added and added[i].strip()]
+        return [i for i in self.encode(text) if i in self._markup]
 
     def _has_bare_system_turn(self) -> bool:
         """As DeepSeek's format has, where a prompt may begin with any words."""
@@ -177,7 +213,7 @@ def _template_sources(files: ModelFiles, settings: dict[str, Any]) -> dict[str, 
     if path := files.find("chat_template.jinja"):
         paths = {"default": path, "tool_use": files.find(TOOL_TEMPLATE)}
         return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path}
-    if not (source := settings.get("chat_template")):
+    if not (source := settings.get("chat_template") or files.json("chat_template.json").get("chat_template")):
         _log.info("%s has no chat template, so prompts get the plain format.", files.path)
         return {"default": chat.PLAIN}
     if isinstance(source, list):

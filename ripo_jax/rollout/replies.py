@@ -7,7 +7,7 @@ from ripo_jax.models.tokenizer import Tokenizer
 def encoded(reply: Reply, tokenizer: Tokenizer, limit: int) -> list[int]:
     """One that stands inside the answer, in its tool's markup."""
     text = tokenizer.encode_plain(_encodable(reply.text, limit))[:limit]
-    return tokenizer.encode(reply.before) + text + tokenizer.encode(reply.after)
+    return tokenizer.encode_continuation(reply.before) + text + tokenizer.encode_continuation(reply.after)
 
 
 def shortened(reply: str, tokenizer: Tokenizer, limit: int) -> str:

@@ -64,19 +64,22 @@ class Scribe:
             between = turns[place + 1 : following]
             if has_called and "tool_calls" in turn:
                 raise Unplayable("calls both in tags and in tool_calls")
-            spans, rest = self._calls(thought(turn) + turn["content"] if has_called else writer.of(turn, place == 0))
+            text = thought(turn) + turn["content"] if has_called else writer.of(turn, place == 0)
+            spans, rest = self._calls(text, has_called)
             yield from spans
 
+            follows_reply = has_called or bool(spans)
             has_called = self._is_call(rest)
             if has_called:
-                yield self._written(rest.rstrip())
+                yield self._written(rest.rstrip(), follows_reply)
             else:
-                yield _Span([*self._written(rest).tokens, writer.end], is_written=True)
+                end = writer.end(is_last=not between)
+                yield _Span([*self._written(rest, follows_reply).tokens, end], is_written=True)
             if between:
                 yield self._reply_in_turns(between) if has_called else self._seam(problem, turns[:place], between)
 
-    def _written(self, text: str) -> _Span:
-        return _Span(self.tokenizer.encode_message(text), is_written=True)
+    def _written(self, text: str, follows_reply: bool) -> _Span:
+        return _Span(self.tokenizer.encode_message(text, is_continuation=follows_reply), is_written=True)
 
     def _seam(self, problem: Problem, earlier: list[Message], between: list[Message]) -> _Span:
         """What the chat template puts between two of the assistant's turns. Only a run with replies limits them."""
@@ -121,7 +124,7 @@ class Scribe:
 
     # The tool's replies
 
-    def _calls(self, text: str) -> tuple[list[_Span], str]:
+    def _calls(self, text: str, follows_reply: bool) -> tuple[list[_Span], str]:
         """Each call that has its reply within the text, with that reply; and the rest of the text."""
         spans: list[_Span] = []
         start = 0
@@ -129,7 +132,7 @@ class Scribe:
             if stop.start() < start or not text[stop.end() :].strip():  # within a reply, or at the end
                 continue
             if reply := self._reply_pattern().match(text, stop.end()):
-                spans += [self._written(text[start : stop.end()]), self._reply(reply[1])]
+                spans += [self._written(text[start : stop.end()], follows_reply or bool(spans)), self._reply(reply[1])]
                 start = reply.end()
             elif self._is_call(text[start : stop.end()]):
                 raise Unplayable("a call of the tool that its reply does not follow")

@@ -20,7 +20,7 @@ from ripo_jax.sampler import drafts
 
 joining.join("127.0.0.1:{port}", 2, {host})
 letters = types.SimpleNamespace(stop_ids=[], decode=lambda tokens: bytes(tokens).decode())
-letters.encode = letters.encode_plain = lambda text: list(text.encode())
+letters.encode = letters.encode_continuation = letters.encode_plain = lambda text: list(text.encode())
 settings = config.Config(
     task=config.Task(reward="search", workers=1), tool=config.ToolUse("search"), search=config.Search(url="{url}")
 )
