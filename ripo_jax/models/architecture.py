@@ -87,7 +87,7 @@ def _read(family: Family, settings: Settings) -> Architecture:
         family=family,
         vocab=settings["vocab_size"],
         embed=settings["hidden_size"],
-        mlp=settings["moe_intermediate_size" if experts else "intermediate_size"],
+        mlp=config_values.count(settings, "moe_intermediate_size" if experts else "intermediate_size"),
         layers=layers,
         heads=heads,
         kv_heads=settings.get("num_key_value_heads", heads),
@@ -97,7 +97,7 @@ def _read(family: Family, settings: Settings) -> Architecture:
         query_gain=(head_dim / settings.get("query_pre_attn_scalar", head_dim)) ** 0.5,
         ropes=ropes,
         rope_of_layer=tuple(map(ropes.index, of_layer)),
-        window=config_values.count("sliding_window", settings["sliding_window"]) if any(windowed) else None,
+        window=config_values.count(settings, "sliding_window") if any(windowed) else None,
         windowed=windowed,
         biased=usually_biased if family.biased is None else family.biased,
         tied=settings.get("tie_word_embeddings", False),
@@ -151,8 +151,9 @@ def _rope(family: Family, settings: Settings, layer_type: str, head_dim: int) ->
 
 
 def _experts(settings: Settings) -> Experts:
-    count = settings.get("num_local_experts") or settings["num_experts"]  # transformers 5 writes the first
-    active = settings["num_experts_per_tok"]
-    if not 0 < active <= count:
+    key = "num_local_experts" if "num_local_experts" in settings else "num_experts"  # transformers 5 writes the first
+    count = config_values.count(settings, key)
+    active = config_values.count(settings, "num_experts_per_tok")
+    if active > count:
         raise UserError(f"The model's config sets num_experts_per_tok={active}, but it has {count} experts.")
     return Experts(count, active, settings.get("norm_topk_prob", False))

@@ -10,7 +10,6 @@ _COUNTS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"),
     *("num_key_value_heads", "max_position_embeddings", "original_max_position_embeddings"),
     *("sliding_window_pattern", "no_rope_layer_interval"),
-    *("num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size"),
 )
 _POSITIVE = (
     *("rope_theta", "rope_local_base_freq", "factor", "low_freq_factor", "high_freq_factor", "attention_factor"),
@@ -46,8 +45,9 @@ def typed(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value if value is None else _typed(key, value) for key, value in settings.items()}
 
 
-def count(key: str, value: Any) -> int:
-    return fields.convert(value, fields.Count, f"{key} in the model's config")
+def count(settings: Mapping[str, Any], key: str) -> int:
+    """For a key that only some models use. In others it may hold anything."""
+    return fields.convert(settings[key], fields.Count, f"{key} in the model's config")
 
 
 def require_supported(settings: Mapping[str, Any], **more: tuple[Any, ...]) -> None:

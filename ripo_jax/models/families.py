@@ -107,7 +107,8 @@ def text_settings(config: Settings) -> dict[str, Any]:
     outer = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
     shared = {key: config[key] for key in outer if config.get(key) is not None}
     alone = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    return (config_values.typed(config).get("text_config") or {}) | shared | alone
+    config_values.typed(config)  # only to check it, since an export writes these values as they were
+    return (config.get("text_config") or {}) | shared | alone
 
 
 def of(settings: Settings) -> Family:

@@ -213,7 +213,8 @@ def _template_sources(files: ModelFiles, settings: dict[str, Any]) -> dict[str, 
     if path := files.find("chat_template.jinja"):
         paths = {"default": path, "tool_use": files.find(TOOL_TEMPLATE)}
         return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path}
-    if not (source := settings.get("chat_template") or files.json("chat_template.json").get("chat_template")):
+    of_processor = files.json("chat_template.json") if "text_config" in files.json("config.json") else {}
+    if not (source := settings.get("chat_template") or of_processor.get("chat_template")):
         _log.info("%s has no chat template, so prompts get the plain format.", files.path)
         return {"default": chat.PLAIN}
     if isinstance(source, list):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import logging
 import math
@@ -18,7 +19,7 @@ from etils import epath
 from ripo_jax import config as configs
 from ripo_jax import storage
 from ripo_jax.core.errors import UserError
-from ripo_jax.models import chat, families, identity, weights
+from ripo_jax.models import families, identity, weights
 from ripo_jax.models.architecture import Architecture
 from ripo_jax.models.tokenizer import TOOL_TEMPLATE, Tokenizer
 from ripo_jax.planning.layout import architecture
@@ -33,7 +34,6 @@ SHARD_BYTES = 2 * 10**9
 _UNFINISHED = "export.unfinished"
 _COPIED = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
-    "chat_template.json",
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
 )
 
@@ -81,8 +81,8 @@ def write(out: str | os.PathLike[str], config: configs.Config, files: ModelFiles
         if files.find("chat_template.jinja") and (source := files.find(TOOL_TEMPLATE)):
             (folder / TOOL_TEMPLATE).parent.mkdir(exist_ok=True)
             (folder / TOOL_TEMPLATE).write_bytes(source.read_bytes())
-        if tokenizer.template.source == chat.PLAIN:
-            storage.replace(folder / "chat_template.jinja", chat.PLAIN)
+        if not (files.find("chat_template.jinja") or files.json("tokenizer_config.json").get("chat_template")):
+            storage.replace(folder / "chat_template.jinja", tokenizer.template.source)
         generation = _generation(config, files.json("generation_config.json"), tokenizer.stop_ids)
         _write_json(folder / "generation_config.json", generation)
         _write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
@@ -118,6 +118,8 @@ def _tensors(arch: Architecture, name: str, trained: Trained, base: dict[str, An
     """A weight's float32 tensors, in the order of its sources, with any adapter merged."""
     table = weights.table(arch)
     if not arch.lora_rank:
+        if table[name].stacked > 1:  # all experts' matrices are tens of GB, and orbax leaves the last ones in a cycle
+            gc.collect()
         whole = trained(name)
         if whole.shape != table[name].shape:
             raise UserError(f"The checkpoint's {name} is {whole.shape}, but the model's is {table[name].shape}.")

@@ -174,7 +174,9 @@ def test_added_tokens_of_white_space_stay_whole_in_a_reply(tmp_path):
 @pytest.mark.parametrize(("own", "expected"), [(None, "<q>Q</q>"), ("{{ messages[0].content }}=", "Q=")])
 def test_a_processor_s_template_is_read_if_there_is_no_other(own, expected, tmp_path):
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": MOVING}))
-    assert tokenizer_of(tmp_path, own).prompt([user("Q")])[0] == expected
+    tokenizer_of(tmp_path, own)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": {}}))
+    assert Tokenizer(ModelFiles(str(tmp_path))).prompt([user("Q")])[0] == expected
 
 
 def test_a_token_with_no_row_is_refused_where_it_would_not_stay_text(tmp_path):
