@@ -46,12 +46,9 @@ def compute_type(config: Config, chip: Chip) -> np.dtype:
     return jnp.dtype(config.model.dtype.replace("auto", "float32" if chip.platform == "cpu" else "bfloat16"))
 
 
-def decoding_kernel(
-    rollout: Rollout, arch: Architecture, chip: Chip, dtype: DTypeLike, max_tokens: int
-) -> backends.Backend:
-    """For sequences of up to `max_tokens`, before any is tried."""
+def decoding_kernel(rollout: Rollout, chip: Chip, shape: backends.Shape) -> backends.Backend:
+    """Before any is tried."""
     queries = 1 if rollout.speculate == "auto" else 1 + rollout.speculate
-    shape = backends.Shape.of(arch.within(max_tokens), dtype)
     return backends.choose("rollout", rollout.attention, chip, shape, queries)
 
 
@@ -116,7 +113,7 @@ class Layout:
         self.attention_shape = backends.Shape.of(arch.within(longest), self.dtype)
         self.kernels: dict[backends.Section, backends.Backend] = {
             "train": backends.choose("train", config.train.attention, chip, self.attention_shape),
-            "rollout": decoding_kernel(rollout, arch, chip, self.dtype, longest),
+            "rollout": decoding_kernel(rollout, chip, self.attention_shape),
             **(kernels or {}),
         }
         self.decoding = self.kernels["rollout"]

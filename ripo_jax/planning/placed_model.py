@@ -55,15 +55,13 @@ class PlacedModel:
 
     def _kernel(self, rollout: Rollout, chip: hardware.Chip, sizes: Sizes) -> backends.Backend:
         """The choice for the first sampler serves those of other sizes too, unless only they outgrow a window."""
-        arch = self.arch.within(sizes.max_tokens)
-        if self.decoding and not (arch.window and self.decoding.windows == "no"):
+        shape = backends.Shape.of(self.arch.within(sizes.max_tokens), self.dtype)
+        if self.decoding and not (shape.window and self.decoding.windows == "no"):
             return self.decoding
-        key = (rollout.attention, rollout.speculate, arch.window)
+        key = (rollout.attention, rollout.speculate, shape.window)
         if key not in self._tuned:
-            usual = decoding_kernel(rollout, arch, chip, self.dtype, sizes.max_tokens)
-            if rollout.attention == "auto" and (
-                why := backends.fallback("rollout", chip, backends.Shape.of(arch, self.dtype))
-            ):
+            usual = decoding_kernel(rollout, chip, shape)
+            if rollout.attention == "auto" and (why := backends.fallback("rollout", chip, shape)):
                 _log.warning("%s", why)
             self._tuned[key] = tuning.decoding(usual, rollout, self.arch, sizes, [*self.mesh.devices.flat])
         return self._tuned[key]

@@ -64,7 +64,7 @@ def _kernels(layout: Layout) -> Iterator[Finding]:
         (f"training attention ({training.label})", training_errors),
         (f"decoding attention ({decoding.label})", decoding_errors),
     ):
-        errors = [error for host in hosts.gather(compare) for errors in host for error in errors.values()]
+        errors = [error for host in hosts.gather(compare) for case in host for error in case.values()]
         good = all(error < comparisons.TOLERANCE for error in errors)
         yield f"{label} differs from plain attention by {max(errors):.1e}, of {comparisons.TOLERANCE} allowed", good
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from test_gradient import (
     LIMIT,
     SegmentBackend,
     accumulated,
+    assert_adapters_follow_the_chain_rule,
     assert_same_gradient,
     passes,
     sampled_by,
@@ -26,8 +26,7 @@ from ripo_jax.learner.batches import to_batch
 from ripo_jax.learner.gradient import Gradient
 from ripo_jax.learner.packing import Packer
 from ripo_jax.learner.passes import Compute
-from ripo_jax.models import backends, weights
-from ripo_jax.models.transformer import MATRICES, Transformer
+from ripo_jax.models import backends
 
 RIPO = objectives.make("ripo")
 SEGMENTS = SegmentBackend("segments", "", grain=64, shares_prompts=False, windows="compiled")
@@ -64,18 +63,7 @@ def test_experts_are_cut_between_devices(tmp_path):
 
 
 def test_each_expert_s_adapter_gets_the_gradient_of_the_chain_rule(tmp_path):
-    old = model_of("qwen3_moe", tmp_path)
-    groups, arch = sampled_by(old), dataclasses.replace(old.arch, lora_rank=4)
-    adapters = shifted(weights.fresh(arch, tiny.mesh(), jax.random.key(0)), 0.005)
-
-    def merged(adapters):
-        products = {name: adapters[f"{name}_lora_b"] @ adapters[f"{name}_lora_a"] for name in MATRICES}
-        return {name: old.weights[name] + 32 / 4 * product for name, product in products.items()}
-
-    matrices, pull_back = jax.vjp(merged, adapters)
-    whole = unsplit(RIPO, old.updated(matrices), old, groups)[1]
-    grads, _ = accumulated(RIPO, Transformer(arch, old.weights | adapters), old, groups, (1, 2, 2))
-    assert_same_gradient(grads, pull_back({name: whole[name] for name in MATRICES})[0])
+    assert_adapters_follow_the_chain_rule(model_of("qwen3_moe", tmp_path), mesh=(1, 2, 2))
 
 
 def with_routes_of(router, groups):

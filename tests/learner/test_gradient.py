@@ -215,8 +215,7 @@ def test_repeated_prompts_light_recomputation_and_spread_heads_change_nothing(ol
     assert_same_gradient(grads, unsplit(objective, model, old, groups)[1])
 
 
-@pytest.mark.parametrize("how", [{"mesh": (1, 2, 2)}, {"layerwise": True}], ids=str)
-def test_adapters_get_the_gradient_that_the_chain_rule_gives_through_merged_weights(old, how):
+def assert_adapters_follow_the_chain_rule(old, **how):
     objective, groups, arch = objectives.make("ripo"), sampled_by(old), dataclasses.replace(old.arch, lora_rank=4)
     adapters = shifted(weights.fresh(arch, tiny.mesh(), jax.random.key(0)), 0.005)
 
@@ -228,6 +227,11 @@ def test_adapters_get_the_gradient_that_the_chain_rule_gives_through_merged_weig
     whole = unsplit(objective, old.updated(matrices), old, groups)[1]
     grads, _ = accumulated(objective, Transformer(arch, old.weights | adapters), old, groups, **how)
     assert_same_gradient(grads, pull_back({name: whole[name] for name in MATRICES})[0])
+
+
+@pytest.mark.parametrize("how", [{"mesh": (1, 2, 2)}, {"layerwise": True}], ids=str)
+def test_adapters_get_the_gradient_that_the_chain_rule_gives_through_merged_weights(old, how):
+    assert_adapters_follow_the_chain_rule(old, **how)
 
 
 @pytest.mark.parametrize("name", ["ripo", "disco"])
